@@ -39,11 +39,11 @@ pub fn mount(vfs: Arc<Vfs>, point: &Path, source_label: &str) -> io::Result<Moun
     let is_private = vfs.options.access == Access::Owner && vfs.options.uid == nix::unistd::geteuid().as_raw();
     config.acl = if is_private { SessionACL::Owner } else { SessionACL::All };
 
-    let (mount_id, spinner) = (Arc::new(OnceLock::new()), Arc::new(spin::Spinner::default()));
+    let (device, spinner) = (Arc::new(OnceLock::new()), Arc::new(spin::Spinner::default()));
     let adapter =
-        adapter::Adapter::new(vfs.clone(), tokio::runtime::Handle::current(), mount_id.clone(), spinner.clone());
+        adapter::Adapter::new(vfs.clone(), tokio::runtime::Handle::current(), device.clone(), spinner.clone());
     let mut session = Session::new(adapter, point, &config)?;
-    drop(spinner.device.set(session.as_fd().try_clone_to_owned()?));
+    drop(spinner.requests.set(session.as_fd().try_clone_to_owned()?));
     let (notifier, unmounter) = (session.notifier(), session.unmount_callable());
     vfs.on_invalidation(move |stale| {
         // It fails when the kernel has dropped that already.
@@ -55,8 +55,8 @@ pub fn mount(vfs: Arc<Vfs>, point: &Path, source_label: &str) -> io::Result<Moun
     });
     let serve = move || session.run().unwrap_or_else(|error| tracing::error!(%error, "a mount has stopped serving"));
     let session = thread::Builder::new().name("fuse".into()).spawn(serve)?;
-    match processes::mount_id(point) {
-        Ok(id) => drop(mount_id.set(id)),
+    match processes::Device::at(point) {
+        Ok(found) => drop(device.set(found)),
         Err(error) => tracing::warn!(%error, "every close will commit, as the last one cannot be told from others"),
     }
     Ok(Mounted { unmounter, session })

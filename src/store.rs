@@ -164,17 +164,18 @@ pub trait Store: Send + Sync + 'static {
     async fn list(&self, request: &ListRequest) -> Result<Page>;
 
     /// Fills `into`, which lies within the blob, from `offset` on. `Changed` if that version is gone.
-    async fn read(&self, blob: Pinned<'_>, offset: u64, into: &mut [u8]) -> Result<()>;
-
-    /// As `read`, and notes in `answered` when the service began to answer, which tells a slow request early.
+    /// A store that can tell notes in `answered` when the service began to answer, which shows a slow request early.
     async fn read_timed(
         &self,
         blob: Pinned<'_>,
         offset: u64,
         into: &mut [u8],
         answered: &OnceLock<Instant>,
-    ) -> Result<()> {
-        self.read(blob, offset, into).await.inspect(|()| _ = answered.set(Instant::now()))
+    ) -> Result<()>;
+
+    /// For callers. A store implements `read_timed`.
+    async fn read(&self, blob: Pinned<'_>, offset: u64, into: &mut [u8]) -> Result<()> {
+        self.read_timed(blob, offset, into, &OnceLock::new()).await
     }
 
     /// Stores a whole block blob in one request. Missing parents appear by themselves.

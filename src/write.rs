@@ -17,6 +17,7 @@ mod recovery;
 mod sender;
 mod spool;
 mod stream;
+mod ticket;
 
 pub use apply::{Vacancy, probe_folder};
 pub use content::{Content, Origin};
@@ -24,7 +25,8 @@ pub use draft::{Draft, Frozen, Relief};
 pub use entry::{Action, Entry, Tracked, Urgency, ancestors, is_delta_commit, is_within};
 pub use gather::limit_gathering;
 pub use journal::Label;
-pub use log::{Log, Observer, Ticket};
+pub use log::{Log, Observer};
 pub use plan::SMALLEST_COPY;
 pub use recovery::{IdleJournal, Mode, Parked};
 pub use sender::{Sender, UploadMemory};
+pub use ticket::Ticket;

@@ -4,6 +4,7 @@ use std::fs;
 use std::io;
 use std::sync::Weak;
 use std::sync::mpsc::Receiver;
+use std::time::Duration;
 
 use parking_lot::Mutex;
 
@@ -20,8 +21,14 @@ pub const THREADS: usize = 3;
 /// A smaller queue is left to the filler that is at work.
 pub const BACKLOG_FOR_ANOTHER: u64 = 8 * MIB;
 
+const PAUSE: Duration = Duration::from_millis(2);
+
 pub fn run(cache: &Weak<Cache>, wakeups: &Mutex<Receiver<()>>) {
-    let wakeup = || wakeups.lock().recv();
+    // The others cannot be woken during the pause, so a run of small files costs few wakeups.
+    let wakeup = || {
+        let wakeups = wakeups.lock();
+        wakeups.recv().inspect(|()| std::thread::sleep(PAUSE))
+    };
     while wakeup().is_ok() {
         while cache.upgrade().is_some_and(|cache| cache.do_next_chore()) {}
     }

@@ -2,8 +2,8 @@
 
 use std::collections::BTreeMap;
 use std::os::unix::ffi::OsStringExt;
-use std::sync::Arc;
-use std::time::SystemTime;
+use std::sync::{Arc, OnceLock};
+use std::time::{Instant, SystemTime};
 
 use async_trait::async_trait;
 use bytes::Bytes;
@@ -90,8 +90,16 @@ impl Store for DbfsRoot {
         Ok(page)
     }
 
-    async fn read(&self, blob: Pinned<'_>, offset: u64, into: &mut [u8]) -> Result<()> {
-        let Some((_, target)) = self.links.get(blob.key) else { return self.store.read(blob, offset, into).await };
+    async fn read_timed(
+        &self,
+        blob: Pinned<'_>,
+        offset: u64,
+        into: &mut [u8],
+        answered: &OnceLock<Instant>,
+    ) -> Result<()> {
+        let Some((_, target)) = self.links.get(blob.key) else {
+            return self.store.read_timed(blob, offset, into, answered).await;
+        };
         let part = target.get(offset as usize..offset as usize + into.len());
         into.copy_from_slice(part.ok_or_else(|| ErrorKind::Changed.because("the link has another target now"))?);
         Ok(())

@@ -11,7 +11,7 @@ use fuser::*;
 use super::convert::{self, attr};
 use super::dispatch::Dispatcher;
 use super::errno::{at, errno, on};
-use super::processes::writes_to;
+use super::processes::{Device, writes_to};
 use super::spin::Spinner;
 use crate::error::{ErrorKind, Result};
 use crate::vfs::{Entry, HandleId, NAME_MAX, Opening, Vfs, XattrMode};
@@ -25,8 +25,7 @@ const LONGEST_COPY: u64 = 1 << 30;
 pub struct Adapter {
     vfs: Arc<Vfs>,
     dispatcher: Dispatcher,
-    mount_id: Arc<OnceLock<String>>,
-    spinner: Arc<Spinner>,
+    device: Arc<OnceLock<Device>>,
     /// Whether a write that goes past the page cache also drops the pages that it outdates.
     has_coherent_direct_io: bool,
 }
@@ -35,14 +34,13 @@ impl Adapter {
     pub fn new(
         vfs: Arc<Vfs>,
         runtime: tokio::runtime::Handle,
-        mount_id: Arc<OnceLock<String>>,
+        device: Arc<OnceLock<Device>>,
         spinner: Arc<Spinner>,
     ) -> Self {
         Adapter {
-            dispatcher: Dispatcher::new(runtime, vfs.clone()),
+            dispatcher: Dispatcher::new(runtime, vfs.clone(), spinner),
             vfs,
-            mount_id,
-            spinner,
+            device,
             has_coherent_direct_io: false,
         }
     }
@@ -337,7 +335,7 @@ impl Filesystem for Adapter {
         if !drops_privileges && self.vfs.has_room(len.into()) {
             let _runtime = self.dispatcher.runtime.enter();
             answer(self.vfs.write(fh.0, offset, data).map_err(|error| errno(&self.vfs, on("write", ino), &error)));
-            return self.spinner.after_write(len);
+            return self.dispatcher.spinner.after_reply(len);
         }
         let (vfs, data) = (self.vfs.clone(), data.to_vec());
         let work = async move {
@@ -349,10 +347,10 @@ impl Filesystem for Adapter {
     }
 
     fn flush(&self, req: &Request, ino: INodeNo, fh: FileHandle, _owner: LockOwner, reply: ReplyEmpty) {
-        let (vfs, mount_id, caller) = (self.vfs.clone(), self.mount_id.clone(), req.pid());
+        let (vfs, device, caller) = (self.vfs.clone(), self.device.clone(), req.pid());
         let is_still_open = move |opener| {
-            mount_id.get().is_some_and(|mount| {
-                writes_to(opener, mount, ino.0) || (caller != opener && writes_to(caller, mount, ino.0))
+            device.get().is_some_and(|&device| {
+                writes_to(opener, device, ino.0) || (caller != opener && writes_to(caller, device, ino.0))
             })
         };
         self.dispatcher.run(

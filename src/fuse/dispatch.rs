@@ -11,6 +11,7 @@ use tokio::sync::oneshot;
 
 use super::errno::{Call, errno};
 use super::processes::is_told_to_stop;
+use super::spin::Spinner;
 use crate::error::Result;
 use crate::vfs::Vfs;
 
@@ -19,13 +20,14 @@ type Interruptible = Arc<Mutex<FxHashMap<u64, (u32, oneshot::Sender<()>)>>>;
 
 pub struct Dispatcher {
     pub runtime: Handle,
+    pub spinner: Arc<Spinner>,
     vfs: Arc<Vfs>,
     interruptible: Interruptible,
 }
 
 impl Dispatcher {
-    pub fn new(runtime: Handle, vfs: Arc<Vfs>) -> Self {
-        Dispatcher { runtime, vfs, interruptible: Arc::default() }
+    pub fn new(runtime: Handle, vfs: Arc<Vfs>, spinner: Arc<Spinner>) -> Self {
+        Dispatcher { runtime, spinner, vfs, interruptible: Arc::default() }
     }
 
     /// Runs `work` to its end, as a change has to be.
@@ -68,7 +70,8 @@ impl Dispatcher {
         let mut work = Box::pin(async move { work.await.map_err(|error| errno(&vfs, call, &error)) });
         // Most requests are hits, and a hop to another thread would halve their rate.
         if let std::task::Poll::Ready(outcome) = work.as_mut().poll(&mut Context::from_waker(Waker::noop())) {
-            return reply(outcome);
+            reply(outcome);
+            return self.spinner.after_reply(0);
         }
         let interrupted = interruption();
         self.runtime.spawn(async move {

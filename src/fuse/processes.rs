@@ -1,43 +1,57 @@
 //! What `/proc` says about the process behind a request.
 
-use std::fs::{self, File, OpenOptions};
-use std::io::{self, Read};
-use std::os::fd::AsRawFd;
-use std::os::unix::fs::OpenOptionsExt;
+use std::ffi::CStr;
+use std::mem::MaybeUninit;
+use std::os::fd::AsFd;
 use std::path::Path;
+use std::{fs, io};
+
+use rustix::fs::{AtFlags, CWD, Mode, OFlags, RawDir, Statx, StatxFlags, open, statx};
 
 /// A process with more descriptors than this is not searched to the end.
 const MOST_DESCRIPTORS: usize = 1024;
 
-fn field<'a>(text: &'a str, name: &str) -> Option<&'a str> {
-    text.lines().find_map(|line| line.strip_prefix(name)?.strip_prefix(':')).map(str::trim)
+/// Unlike a mount's id, it is the same through a bind mount and in a container.
+#[derive(Clone, Copy, PartialEq)]
+pub struct Device(u32, u32);
+
+impl Device {
+    pub fn at(point: &Path) -> io::Result<Self> {
+        Ok(Device::of(&cached_stat(CWD, point)?))
+    }
+
+    fn of(stat: &Statx) -> Self {
+        Device(stat.stx_dev_major, stat.stx_dev_minor)
+    }
 }
 
-/// The kernel's id of the mount at `point`. It sends that mount no request.
-pub fn mount_id(point: &Path) -> io::Result<String> {
-    let opened = OpenOptions::new().read(true).custom_flags(libc::O_PATH).open(point)?;
-    let info = fs::read_to_string(format!("/proc/self/fdinfo/{}", opened.as_raw_fd()))?;
-    field(&info, "mnt_id").map(str::to_owned).ok_or_else(|| io::Error::other("the kernel does not show mount ids"))
+/// What the kernel knows without asking any file system, which might be this one or a dead one.
+fn cached_stat(folder: impl AsFd, path: impl rustix::path::Arg) -> io::Result<Statx> {
+    Ok(statx(folder, path, AtFlags::STATX_DONT_SYNC | AtFlags::NO_AUTOMOUNT, StatxFlags::INO)?)
+}
+
+fn field<'a>(text: &'a str, name: &str) -> Option<&'a str> {
+    text.lines().find_map(|line| line.strip_prefix(name)?.strip_prefix(':')).map(str::trim)
 }
 
 /// Whether a process has a descriptor that writes to this inode. False when that cannot be told.
 ///
 /// The kernel sends a flush for every `close`, also of a duplicate and at a child's exit. Only this
 /// tells the last one from the others.
-pub fn writes_to(pid: u32, mount_id: &str, ino: u64) -> bool {
-    let is_writer = |descriptor: fs::DirEntry| {
-        let mut buffer = [0; 256];
-        let len = File::open(descriptor.path()).ok()?.read(&mut buffer).ok()?;
-        let info = str::from_utf8(&buffer[..len]).ok()?;
-        let flags = i32::from_str_radix(field(info, "flags")?, 8).ok()?;
-        Some(
-            flags & libc::O_ACCMODE != libc::O_RDONLY
-                && field(info, "mnt_id")? == mount_id
-                && field(info, "ino")?.parse() == Ok(ino),
-        )
+pub fn writes_to(pid: u32, device: Device, ino: u64) -> bool {
+    let Ok(folder) = open(format!("/proc/{pid}/fd"), OFlags::DIRECTORY | OFlags::CLOEXEC, Mode::empty()) else {
+        return false;
     };
-    let descriptors = fs::read_dir(format!("/proc/{pid}/fdinfo")).into_iter().flatten().flatten();
-    descriptors.take(MOST_DESCRIPTORS).filter_map(is_writer).any(|writes| writes)
+    let is_writer = |name: &CStr| {
+        // The mode of the link itself shows how the descriptor was opened.
+        let link = || statx(&folder, name, AtFlags::SYMLINK_NOFOLLOW, StatxFlags::MODE);
+        name.to_bytes()[0] != b'.'
+            && cached_stat(&folder, name).is_ok_and(|file| Device::of(&file) == device && file.stx_ino == ino)
+            && link().is_ok_and(|link| Mode::from_raw_mode(link.stx_mode.into()).contains(Mode::WUSR))
+    };
+    let mut buffer = [MaybeUninit::uninit(); 4096];
+    let mut descriptors = RawDir::new(&folder, &mut buffer);
+    (0..MOST_DESCRIPTORS).map_while(|_| Some(is_writer(descriptors.next()?.ok()?.file_name()))).any(|writes| writes)
 }
 
 /// Whether a process has been told to stop. Other signals, such as a runtime's timers, must not turn

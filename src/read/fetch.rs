@@ -91,6 +91,7 @@ impl Reader {
         let (epoch, started) = (self.store.credential_epoch(), Instant::now());
         let mut data = Buffer::new(range.end - range.start);
         self.store.read_timed(blob.pinned(), range.start, &mut data, answered).await?;
+        answered.get_or_init(Instant::now);
         let mut proofs = self.proofs.lock();
         if proofs.epoch < epoch {
             *proofs = Proofs { epoch, ..Proofs::default() };

@@ -186,10 +186,6 @@ impl Store for Azure {
         self.list_page(request).await
     }
 
-    async fn read(&self, blob: Pinned<'_>, offset: u64, into: &mut [u8]) -> Result<()> {
-        self.read_timed(blob, offset, into, &OnceLock::new()).await
-    }
-
     async fn read_timed(
         &self,
         blob: Pinned<'_>,

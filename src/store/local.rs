@@ -11,7 +11,8 @@ mod place;
 use std::fs::File;
 use std::os::unix::fs::FileExt;
 use std::path::Path;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
+use std::time::Instant;
 
 use async_trait::async_trait;
 use bytes::Bytes;
@@ -152,7 +153,7 @@ impl Store for Local {
         on_disk(&request.prefix, || listing::page(&self.root, request))
     }
 
-    async fn read(&self, blob: Pinned<'_>, offset: u64, into: &mut [u8]) -> Result<()> {
+    async fn read_timed(&self, blob: Pinned<'_>, offset: u64, into: &mut [u8], _: &OnceLock<Instant>) -> Result<()> {
         on_disk(blob.key, || {
             let found = self.pinned(blob)?;
             if let Some(target) = &found.link_target {

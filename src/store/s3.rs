@@ -2,8 +2,8 @@
 
 mod wire;
 
-use std::sync::Arc;
-use std::time::{Duration, SystemTime};
+use std::sync::{Arc, OnceLock};
+use std::time::{Duration, Instant, SystemTime};
 
 use async_trait::async_trait;
 use bytes::Bytes;
@@ -273,7 +273,13 @@ impl Store for S3 {
             .map_err(|refusal| self.explain(refusal, &request.prefix))
     }
 
-    async fn read(&self, blob: Pinned<'_>, mut offset: u64, mut into: &mut [u8]) -> Result<()> {
+    async fn read_timed(
+        &self,
+        blob: Pinned<'_>,
+        mut offset: u64,
+        mut into: &mut [u8],
+        _: &OnceLock<Instant>,
+    ) -> Result<()> {
         let (path, mut backoff) = (&self.path(blob.key)?, Backoff::new(Patience::ORDINARY));
         let explain = |refusal| self.explain(refusal, blob.key);
         while !into.is_empty() {

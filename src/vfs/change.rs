@@ -196,10 +196,7 @@ impl Vfs {
 
     pub(super) fn settle_later(self: &Arc<Self>, change: Submitted) {
         let vfs = self.clone();
-        tokio::spawn(async move {
-            let outcome = change.ticket.outcome().await;
-            vfs.settle(&mut vfs.state.lock().tree, change, &outcome);
-        });
+        change.ticket.clone().then(move |outcome| vfs.settle(&mut vfs.state.lock().tree, change, &outcome));
     }
 
     fn settle(&self, tree: &mut Tree, change: Submitted, outcome: &Result<()>) {

@@ -170,17 +170,12 @@ impl Vfs {
                 return file.tracked.standing().failure.map_or(Ok(()), |failure| Err(conflict(failure)));
             }
             // A file whose name another host has taken still tries, so that its bytes are kept.
-            let last_known = || file.tracked.stored().map_or_else(|| self.last_key(tree, ino), |blob| blob.key.clone());
+            let last_known = || file.tracked.stored().map_or_else(|| tree.last_key(ino), |blob| blob.key.clone());
             let key = tree.key(ino).unwrap_or_else(|_| last_known());
             let entry = self.next_version(tree, ino, key).inspect_err(|error| file.spoil(error))?;
             self.submit(tree, ino, entry).inspect_err(|error| file.spoil(error))?
         };
         self.conclude(change, |_| Ok(())).await.map_err(|error| self.as_conflict(ino, error))
-    }
-
-    fn last_key(&self, tree: &Tree, ino: Ino) -> String {
-        let names: Vec<_> = tree.lineage(ino).filter_map(|ino| Some(tree.node(ino).ok()?.name.as_str())).collect();
-        names.into_iter().rev().collect::<Vec<_>>().join("/")
     }
 
     /// Works out the journal's checksums, which must not be done under a lock.

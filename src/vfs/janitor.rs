@@ -35,6 +35,7 @@ impl Vfs {
     /// Returns how many nodes are left.
     fn tidy(&self) -> usize {
         self.reader.tidy();
+        self.log.spools.tidy();
         let state = &mut *self.state.lock();
         state.tree.overlay.tidy();
         state.walk.tidy();

@@ -25,7 +25,10 @@ impl Vfs {
     /// has turned out to be taken.
     pub async fn lookup(self: &Arc<Self>, parent: Ino, name: &str) -> Result<Entry> {
         self.with_child(parent, name, |state, child, as_of| match child {
-            Some(ino) => self.remember(&mut state.tree, ino, self.time_left(as_of)),
+            Some(ino) => {
+                state.tree.folder_mut(ino).into_iter().for_each(|folder| folder.is_on_a_path = true);
+                self.remember(&mut state.tree, ino, self.time_left(as_of))
+            }
             None => Err(ErrorKind::NotFound.because("no such name")),
         })
         .await
@@ -71,6 +74,7 @@ impl Vfs {
                 let cutoff = if must_ask { Some(begun) } else { fresh };
                 if let Some(as_of) = self.known(&mut state.tree, parent, name, cutoff)? {
                     self.note_hit(&mut state.tree, parent);
+                    self.renew_path(&mut state.tree, parent);
                     let child = state.tree.child(parent, name);
                     return then(state, child, as_of);
                 }
@@ -118,16 +122,37 @@ impl Vfs {
     /// Lists a busy folder again before its listing expires, so that nobody has to wait for that.
     fn note_hit(self: &Arc<Self>, tree: &mut Tree, parent: Ino) {
         let Ok(folder) = tree.folder_mut(parent) else { return };
-        let (now, freshness) = (Instant::now(), self.options.freshness);
-        folder.last_used = Some(now);
-        if folder.flight.is_none()
-            && folder.listed.is_some_and(|listed| (freshness * 7 / 10..freshness).contains(&(now - listed)))
-        {
+        folder.last_used = Some(Instant::now());
+        if folder.flight.is_none() && self.is_expiring(folder.listed) {
             folder.hits += 1;
             if folder.hits >= 8 + folder.children.len() / ENTRIES_PER_MISS && self.reader.speculates() {
                 self.start_listing(tree, parent, Scope::AtMost(usize::MAX));
             }
         }
+    }
+
+    /// Asks about the folders on a path in use before they expire. The kernel would stop at each in turn.
+    fn renew_path(self: &Arc<Self>, tree: &mut Tree, mut at: Ino) {
+        while let Some(node) = tree.node_mut(at).ok().filter(|_| at != ROOT) {
+            let parent = node.parent;
+            if let Some(folder) = &mut node.folder
+                && folder.is_on_a_path
+                && node.place == Place::Named
+                && self.is_expiring(node.seen)
+                && self.reader.speculates()
+            {
+                folder.is_on_a_path = false;
+                let (vfs, name) = (self.clone(), node.name.clone());
+                // If it fails, so will the lookup that it was to spare.
+                tokio::spawn(async move { vfs.ask(parent, &name).await });
+            }
+            at = parent;
+        }
+    }
+
+    fn is_expiring(&self, as_of: Option<Instant>) -> bool {
+        let freshness = self.options.freshness;
+        as_of.is_some_and(|as_of| (freshness * 7 / 10..freshness).contains(&as_of.elapsed()))
     }
 
     /// Lists a folder whose names are asked for one after another. Returns a listing worth waiting for.

@@ -49,6 +49,7 @@ impl Vfs {
             // What had no name had nothing in it, so its first files need no lookup.
             if let Some(folder) = &mut node.folder {
                 (folder.listed, folder.size_hint) = (tree.absent_as_of(parent, name), Some(0));
+                folder.is_on_a_path = true;
             }
             let ino = tree.add(node);
             let entry = self.entry_at(tree, ino, claim.keys[0].clone(), Action::SaveFolder, self.urgency())?;

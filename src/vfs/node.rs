@@ -84,6 +84,8 @@ pub struct Folder {
     pub last_miss: Option<Instant>,
     /// Lookups that the listing has answered late in its life.
     pub hits: usize,
+    /// The kernel has asked for it by name since it was last asked about ahead of time.
+    pub is_on_a_path: bool,
     pub last_used: Option<Instant>,
     pub last_walked: Option<Instant>,
     /// What listing it ahead of a walk cost, until the walk gets here.

@@ -175,10 +175,7 @@ impl Vfs {
         if let Some(victim) = rename.victim {
             self.remove_claimed_folder(victim, Urgency::Awaited).await?;
         }
-        self.log
-            .drain(rename.from)
-            .await
-            .or_else(|error| if error.kind == ErrorKind::Unavailable { Err(error) } else { Ok(()) })?;
+        self.log.outwait(rename.from, false).await?;
         let change = {
             let tree = &mut self.state.lock().tree;
             let mut entry = self.entry_for(tree, rename.ino, Action::MoveFolder, Urgency::Awaited)?;

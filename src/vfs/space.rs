@@ -47,7 +47,8 @@ impl Vfs {
         let (ino, file) = self.state.lock().handle(id).map(|handle| (handle.ino, handle.file.clone()))?;
         let outcome = async {
             while !self.has_room(len) {
-                if !(self.shrink_cache(len + STEP).await
+                if !(self.log.spools.remove_spares()
+                    || self.shrink_cache(len + STEP).await
                     || self.log.wait_for_one(|_| true).await?
                     || self.give_up_blocks(ino).await?)
                 {

@@ -69,10 +69,15 @@ impl Tree {
             Place::Replaced => return Err(stale()),
             Place::Unlinked => return Err(ErrorKind::NotFound.because("it has been removed")),
         }
+        Ok(self.last_key(ino))
+    }
+
+    /// The key that a node has, or had when it lost its name.
+    pub fn last_key(&self, ino: Ino) -> String {
         let mut names: Vec<&str> =
             self.lineage(ino).filter_map(|ino| Some(self.nodes.get(&ino)?.name.as_str())).collect();
         names.reverse();
-        Ok(names.join("/"))
+        names.join("/")
     }
 
     pub fn child_key(&self, parent: Ino, name: &str) -> Result<String> {

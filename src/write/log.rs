@@ -10,10 +10,11 @@ use tokio::sync::{Notify, watch};
 use super::apply::Attempt;
 use super::entry::{Action, Entry, Urgency, ancestors};
 use super::journal::Journal;
-use super::queue::{Outcome, Queue, Seq, Slot};
+use super::queue::{Queue, Seq, Slot};
 use super::record::{FileRecord, Record};
 use super::sender::Sender;
 use super::spool::Spools;
+use super::ticket::Ticket;
 use crate::error::{Error, ErrorKind, Incident, Result};
 use crate::read::Blob;
 use crate::store::MAX_BATCH;
@@ -52,21 +53,6 @@ pub struct Log {
     alarm: Mutex<Option<Instant>>,
 }
 
-/// The promise of an entry's outcome.
-#[derive(Clone)]
-pub struct Ticket(Outcome);
-
-impl Ticket {
-    /// However long it takes.
-    pub async fn outcome(&self) -> Result<()> {
-        self.0.wait().await.clone()
-    }
-
-    pub(super) fn of(slot: &Slot) -> Option<Ticket> {
-        slot.outcomes.last().cloned().map(Ticket)
-    }
-}
-
 impl Log {
     pub(super) fn new(sender: Arc<Sender>, spools: Arc<Spools>, journal: Journal) -> Arc<Self> {
         let (queue, parked) = Default::default();
@@ -99,18 +85,18 @@ impl Log {
         }
         let incomplete = state.parked.iter().find(|(parked, _)| !entry.is_retry && entry.would_hide(parked));
         let refusal = incomplete.map(|(parked, error)| depends_on(parked, error));
-        let outcome = state.queue.push(Arc::new(entry), absorbed, false);
+        let ticket = state.queue.push(Arc::new(entry), absorbed, false);
         if let (Some(error), Some((&seq, _))) = (refusal, state.queue.slots.last_key_value()) {
             self.fail(&mut state, seq, &error);
         }
         self.pump(state);
-        Ok(Ticket(outcome))
+        Ok(ticket)
     }
 
     /// Waits for an entry that may have been acknowledged already. It gives up, and the entry goes
     /// on, if the service stays away.
     pub async fn wait(self: &Arc<Self>, tickets: impl IntoIterator<Item = Ticket>) -> Result<()> {
-        let tickets: Vec<_> = tickets.into_iter().filter(|ticket| !matches!(ticket.0.get(), Some(Ok(())))).collect();
+        let tickets: Vec<_> = tickets.into_iter().filter(|ticket| !matches!(ticket.get(), Some(Ok(())))).collect();
         if tickets.is_empty() {
             return Ok(());
         }
@@ -130,7 +116,7 @@ impl Log {
 
     /// Waits for what is unsent at `key`, beneath it and above it.
     pub async fn drain(self: &Arc<Self>, key: &str) -> Result<()> {
-        let tickets: Vec<_> = self.state.lock().queue.around(key).filter_map(Ticket::of).collect();
+        let tickets: Vec<_> = self.state.lock().queue.around(key).filter_map(Slot::ticket).collect();
         self.wait(tickets).await
     }
 
@@ -144,10 +130,14 @@ impl Log {
 
     /// Waits until the service has what an earlier run left unsent around `key`, as only the service is asked.
     pub async fn catch_up(self: &Arc<Self>, key: &str) -> Result<()> {
-        let tickets: Vec<_> = match self.state.lock() {
-            state if state.recovering == 0 => return Ok(()),
-            state => state.queue.around(key).filter(|slot| slot.is_recovered).filter_map(Ticket::of).collect(),
-        };
+        let is_recovering = self.state.lock().recovering > 0;
+        if is_recovering { self.outwait(key, true).await } else { Ok(()) }
+    }
+
+    /// As `drain`, but what is refused is parked and no error here: only an outage is.
+    pub async fn outwait(self: &Arc<Self>, key: &str, only_recovered: bool) -> Result<()> {
+        let is_awaited = |slot: &&Slot| slot.is_recovered || !only_recovered;
+        let tickets: Vec<_> = self.state.lock().queue.around(key).filter(is_awaited).filter_map(Slot::ticket).collect();
         self.wait(tickets).await.or_else(|error| if error.kind == ErrorKind::Unavailable { Err(error) } else { Ok(()) })
     }
 
@@ -161,9 +151,9 @@ impl Log {
 
     /// Waits for the oldest such entry to end, however it does. False if there is none.
     pub async fn wait_for_one(self: &Arc<Self>, is_such: impl Fn(&Entry) -> bool) -> Result<bool> {
-        let oldest = self.state.lock().queue.slots.values().find(|slot| is_such(&slot.entry)).and_then(Ticket::of);
+        let oldest = self.state.lock().queue.slots.values().find(|slot| is_such(&slot.entry)).and_then(Slot::ticket);
         let Some(ticket) = oldest else { return Ok(false) };
-        self.wait([ticket.clone()]).await.map(|()| true).or_else(|error| ticket.0.get().map(|_| true).ok_or(error))
+        self.wait([ticket.clone()]).await.map(|()| true).or_else(|error| ticket.get().map(|_| true).ok_or(error))
     }
 
     /// Starts what may run, and sets the alarm for what lingers.
@@ -320,7 +310,7 @@ impl State {
     fn conclude(&mut self, seq: Seq, outcome: Result<()>) {
         let Some(slot) = self.queue.finish(seq) else { return };
         self.recovering -= usize::from(slot.is_recovered);
-        slot.outcomes.iter().for_each(|waiter| drop(waiter.set(outcome.clone())));
+        slot.tickets.iter().for_each(|ticket| ticket.end(outcome.clone()));
     }
 
     /// Rewrites the journal with only what is still open.

@@ -4,24 +4,23 @@ use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use tokio::sync::SetOnce;
-
 use super::entry::{Action, Entry, Urgency, ancestors};
-use crate::error::Result;
+use super::ticket::Ticket;
 
 /// Long enough for a program to set a time and rename, as rsync does.
 const LINGER: Duration = Duration::from_millis(40);
 /// Long enough to gather a batch.
 const LINGER_OF_DELETES: Duration = Duration::from_millis(10);
 const LINGER_WHEN_LAZY: Duration = Duration::from_millis(600);
+/// Entries that are due within this of each other start together, which saves waking a thread for each.
+const TICK: Duration = Duration::from_millis(5);
 
 pub type Seq = u64;
-pub type Outcome = Arc<SetOnce<Result<()>>>;
 
 pub struct Slot {
     pub entry: Arc<Entry>,
     /// Its own, and those of the entries that it absorbed.
-    pub outcomes: Vec<Outcome>,
+    pub tickets: Vec<Ticket>,
     pub is_started: bool,
     /// Left by an earlier run of the daemon.
     pub is_recovered: bool,
@@ -29,6 +28,12 @@ pub struct Slot {
     due: Instant,
     waits_for: usize,
     dependents: Vec<Seq>,
+}
+
+impl Slot {
+    pub fn ticket(&self) -> Option<Ticket> {
+        self.tickets.last().cloned()
+    }
 }
 
 #[derive(Default)]
@@ -55,18 +60,19 @@ impl Queue {
         (is_free && !holds_barrier && entry.can_absorb(&slot.entry)).then_some(seq)
     }
 
-    pub fn push(&mut self, entry: Arc<Entry>, absorbed: Option<Seq>, is_recovered: bool) -> Outcome {
+    pub fn push(&mut self, entry: Arc<Entry>, absorbed: Option<Seq>, is_recovered: bool) -> Ticket {
         let linger = match (entry.urgency, entry.action) {
             (Urgency::Awaited, _) => Duration::ZERO,
             (Urgency::Soon, Action::DeleteFile | Action::DeleteFolder) => LINGER_OF_DELETES,
             (Urgency::Soon, _) => LINGER,
             (Urgency::Lazy, _) => LINGER_WHEN_LAZY,
         };
-        let (outcome, mut due, mut outcomes) = (Outcome::default(), Instant::now() + linger, Vec::new());
+        let (ticket, mut due, mut tickets) = (Ticket::default(), Instant::now() + linger, Vec::new());
+        due = self.lingering.range((due - TICK, 0)..(due, 0)).next_back().map_or(due, |(other, _)| *other);
         if let Some(earlier) = absorbed.and_then(|seq| self.unlist(seq)) {
-            (due, outcomes) = (due.min(earlier.due), earlier.outcomes);
+            (due, tickets) = (due.min(earlier.due), earlier.tickets);
         }
-        outcomes.push(outcome.clone());
+        tickets.push(ticket.clone());
 
         let seq = self.next_seq;
         self.next_seq += 1;
@@ -84,12 +90,12 @@ impl Queue {
         let dependents = Vec::new();
         self.slots.insert(
             seq,
-            Slot { entry, outcomes, is_started: false, is_recovered, attempts: 0, due, waits_for, dependents },
+            Slot { entry, tickets, is_started: false, is_recovered, attempts: 0, due, waits_for, dependents },
         );
         if waits_for == 0 {
             self.unblock(seq);
         }
-        outcome
+        ticket
     }
 
     fn needs(&self, entry: &Entry) -> BTreeSet<Seq> {
@@ -276,7 +282,7 @@ mod tests {
         push(&mut queue, Entry { content: Some(Content::stored(0, 1)), ..entry(Action::SaveFile, &file, "tmp") });
         push(&mut queue, Entry { urgency: Urgency::Lazy, ..entry(Action::SaveFile, &file, "tmp") });
         push(&mut queue, Entry { from: Some("tmp".into()), ..entry(Action::SaveFile, &file, "f") });
-        assert!(queue.slots.values().all(|slot| slot.entry.content.is_some() && slot.outcomes.len() == 3));
+        assert!(queue.slots.values().all(|slot| slot.entry.content.is_some() && slot.tickets.len() == 3));
         assert_eq!(rounds(&mut queue), ["f"]);
     }
 

@@ -21,9 +21,12 @@ use xxhash_rust::xxh3::xxh3_64_with_seed;
 use super::gather::{Gathered, bytes_in_memory};
 use super::plan::BLOCK;
 use crate::cache::Lender;
-use crate::host::{Buffer, direct, disk_space};
+use crate::host::{Buffer, KIB, direct, disk_space};
 
 const MOST_OPEN: NonZeroUsize = NonZeroUsize::new(128).unwrap();
+/// Making and removing a file costs more than all the rest of writing a small one, so small ones are used again.
+const LARGEST_SPARE: u64 = 128 * KIB;
+const MOST_SPARES: usize = 1024;
 const EXTENSION: &str = "spool";
 
 /// One mount's spool files. Only the busiest are kept open, so that descriptors do not run out.
@@ -31,6 +34,9 @@ pub struct Spools {
     folder: PathBuf,
     next_id: AtomicU64,
     open: Mutex<LruCache<u64, Arc<File>>>,
+    /// Files that no spool has. Their old bytes are never read, as a spool knows what was written to it.
+    spares: Mutex<Vec<u64>>,
+    was_used: AtomicBool,
     keep_files: AtomicBool,
     /// As with write-back, where every spool is sealed.
     are_journalled: bool,
@@ -43,6 +49,8 @@ impl Spools {
             folder,
             next_id: (fastrand::u64(..) >> 1).into(),
             open,
+            spares: Mutex::default(),
+            was_used: false.into(),
             keep_files: false.into(),
             are_journalled,
         })
@@ -53,6 +61,10 @@ impl Spools {
     }
 
     pub fn create(self: &Arc<Self>) -> io::Result<Arc<Spool>> {
+        self.was_used.store(true, Relaxed);
+        if let Some(spare) = self.spares.lock().pop() {
+            return Ok(self.spool(spare, RangeSet::new(), OnceLock::new()));
+        }
         let spool = self.spool(self.next_id.fetch_add(1, Relaxed), RangeSet::new(), OnceLock::new());
         let file = OpenOptions::new().read(true).write(true).create_new(true).mode(0o600).open(spool.path())?;
         self.open.lock().put(spool.id, Arc::new(file));
@@ -78,6 +90,33 @@ impl Spools {
         })
     }
 
+    fn path(&self, id: u64) -> PathBuf {
+        self.folder.join(format!("{id:016x}.{EXTENSION}"))
+    }
+
+    /// Keeps a file as a spare. It gets a new id, since the journal may still name the old one.
+    fn spare(&self, id: u64) -> bool {
+        let new_id = self.next_id.fetch_add(1, Relaxed);
+        let is_kept = self.spares.lock().len() < MOST_SPARES && fs::rename(self.path(id), self.path(new_id)).is_ok();
+        self.spares.lock().extend(is_kept.then_some(new_id));
+        is_kept
+    }
+
+    /// False if there were none.
+    pub fn remove_spares(&self) -> bool {
+        let spares = std::mem::take(&mut *self.spares.lock());
+        // What cannot be removed now is swept at the next start.
+        spares.iter().for_each(|&id| drop(fs::remove_file(self.path(id))));
+        !spares.is_empty()
+    }
+
+    /// Removes the spares, unless a spool has been made since the last call.
+    pub fn tidy(&self) {
+        if !self.was_used.swap(false, Relaxed) {
+            self.remove_spares();
+        }
+    }
+
     /// While set, a spool that is dropped leaves its file for the next start.
     pub fn keep_files(&self, keep: bool) {
         self.keep_files.store(keep, Relaxed);
@@ -86,6 +125,12 @@ impl Spools {
     /// How much may be written before the disk is down to its reserve.
     pub fn room(&self) -> io::Result<u64> {
         disk_space(&self.folder).map(|space| space.free.saturating_sub(space.reserve() + bytes_in_memory()))
+    }
+}
+
+impl Drop for Spools {
+    fn drop(&mut self) {
+        self.remove_spares();
     }
 }
 
@@ -117,7 +162,7 @@ struct State {
 
 impl Spool {
     pub fn path(&self) -> PathBuf {
-        self.spools.folder.join(format!("{:016x}.{EXTENSION}", self.id))
+        self.spools.path(self.id)
     }
 
     fn open(&self) -> io::Result<File> {
@@ -248,7 +293,8 @@ impl Lender for Spool {
 impl Drop for Spool {
     fn drop(&mut self) {
         let file = self.spools.open.lock().pop(&self.id);
-        if !self.spools.keep_files.load(Relaxed) {
+        let is_small = self.state.get_mut().written.last().is_some_and(|last| last.end <= LARGEST_SPARE);
+        if !(self.spools.keep_files.load(Relaxed) || (is_small && self.spools.spare(self.id))) {
             // What cannot be removed now is swept at the next start.
             let _ = fs::remove_file(self.path());
         }
