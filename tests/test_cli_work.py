@@ -45,13 +45,18 @@ def test_unsent_work_survives_a_crash_and_a_forced_unmount(host, flat, server):
     assert flat.get("f") == b"unsent" and host.json("status")["idle_journals"] == []
 
 
-def test_unsent_work_of_a_mount_that_is_down_is_not_passed_over(host, flat, server):
+@pytest.fixture
+def stranded(host, flat, server):
+    """Unsent work in the journal of a mount that cannot come up."""
     mounted = host.mount(flat, "--write-back")
     server.fail("busy", writes=True, times=100_000)
     (mounted / "f").write_bytes(b"unsent")
     host.kill()
     server.heal()
     host.run("secrets", "delete-secret", "test", flat.account.name)
+
+
+def test_unsent_work_of_a_mount_that_is_down_is_not_passed_over(host, flat, stranded):
     host.start()
     assert "1 unsent" in host.run("recover").stderr
     for command in (["unmount", "/mnt/data"], ["stop"]):
@@ -61,13 +66,7 @@ def test_unsent_work_of_a_mount_that_is_down_is_not_passed_over(host, flat, serv
     assert flat.get("f") == b"unsent"
 
 
-def test_the_journal_of_a_mount_that_is_gone_can_be_discarded(host, flat, server):
-    mounted = host.mount(flat, "--write-back")
-    server.fail("busy", writes=True, times=100_000)
-    (mounted / "f").write_bytes(b"unsent")
-    host.kill()
-    server.heal()
-    host.run("secrets", "delete-secret", "test", flat.account.name)
+def test_the_journal_of_a_mount_that_is_gone_can_be_discarded(host, flat, stranded):
     [idle] = host.start().json("status")["idle_journals"]
     assert "still in the table" in host.run("recover", "discard", idle["id"], status=1).stderr
     host.run("unmount", "/mnt/data", "--force")

@@ -117,12 +117,16 @@ def test_an_upload_in_progress_is_invisible(server, host, store, mode):
     assert mount.settle().sizes() == {"old": 40 * MIB, "new": 40 * MIB}
 
 
-def test_a_shell_redirection_publishes_no_empty_or_half_file(host, store, mode):
+IN_A_CONTAINER = pytest.param(["unshare", "--mount", "--pid", "--fork"], marks=pytest.mark.root, id="in-a-container")
+
+
+@pytest.mark.parametrize("place", [pytest.param([], id="here"), IN_A_CONTAINER])
+def test_a_shell_redirection_publishes_no_empty_or_half_file(host, store, mode, place):
     store.put("f", b"old")
     mount = host.mount(store, *mode)
     script = "{ /bin/true; /bin/echo one; echo ready >&2; read; /bin/echo two; } > f"
     pipes = {"stdin": subprocess.PIPE, "stderr": subprocess.PIPE}
-    with subprocess.Popen(["bash", "-c", script], cwd=mount.path, **pipes) as shell:
+    with subprocess.Popen([*place, "bash", "-c", script], cwd=mount.path, **pipes) as shell:
         assert shell.stderr.readline() == b"ready\n"
         assert mount.settle().get("f") == b"old"
     assert mount.settle().get("f") == b"one\ntwo\n"

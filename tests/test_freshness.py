@@ -65,6 +65,25 @@ def test_a_file_in_constant_use_stays_fresh(host, flat, mode):
         assert (mount / "f").read_bytes() == b"%d" % version
 
 
+def test_folders_on_a_path_in_constant_use_stay_fresh_and_cheap(server, host, flat):
+    mount = host.mount(flat, "--freshness", "300ms")
+    (mount / "a/b/c").mkdir(parents=True)
+
+    def keep_using(seconds):
+        deadline = time.monotonic() + seconds
+        while time.monotonic() < deadline:
+            (mount / "a/b/c/absent").exists()
+
+    began = time.monotonic()
+    with server.traffic() as traffic:
+        keep_using(1.5)
+    assert sum(traffic.requests.values()) <= 10 * ((time.monotonic() - began) / 0.3 + 1), traffic.requests
+    for name in ("a/b/c", "a/b"):
+        flat.delete(name)
+    keep_using(0.3)
+    assert not (mount / "a/b/c").exists() and not (mount / "a/b").exists()
+
+
 def test_an_open_reader_does_not_keep_others_stale(host, flat):
     flat.put("f", b"old")
     mount = host.mount(flat, "--freshness", "0s")

@@ -179,6 +179,44 @@ def test_a_damaged_journal_entry_is_set_aside_and_the_rest_replays(server, host,
     assert eventually(lambda: flat.get("later") == b"1")
 
 
+@pytest.mark.parametrize("lost", ["records", "records_and_bytes"])
+def test_files_that_had_one_spool_in_turn_are_never_mixed(server, host, flat, mode, lost):
+    """A power cut can lose the record that the first was sent, and the bytes of the second."""
+    mount = host.mount(flat, *mode)
+    for attempt in range(10):
+        server.heal()
+        (mount / f"first{attempt}").write_bytes(b"one" * 100)
+        mount.settle()
+        before = {path: path.read_bytes() for path in (host.home / "journal").rglob("*.spool")}
+        hold_writes(server)
+        (mount / f"second{attempt}").write_bytes(b"two" * 100)
+        if before and set((host.home / "journal").rglob("*.spool")) == set(before):
+            break
+    else:
+        pytest.fail("no spool was used twice")
+    host.kill()
+    (journal,) = (host.home / "journal").glob("*/journal")
+    journal.write_bytes(b"\n".join(line for line in journal.read_bytes().split(b"\n") if b'{"done"' not in line))
+    for path, data in before.items() if lost == "records_and_bytes" else []:
+        path.write_bytes(data)
+    crash_and_restart(server, host)
+    host.run("sync", status=None)
+    assert flat.get(f"first{attempt}") == b"one" * 100
+    assert flat.files().get(f"second{attempt}") == (b"two" * 100 if lost == "records" else None)
+
+
+def test_holes_show_nothing_of_an_earlier_file(host, flat, mode):
+    mount = host.mount(flat, *mode)
+    for n in range(5):
+        (mount / f"full{n}").write_bytes(b"x" * 9000)
+        mount.settle()
+        with open(mount / f"sparse{n}", "w+b", buffering=0) as file:
+            os.pwrite(file.fileno(), b"y", 5000)
+            assert file.read() == bytes(5000) + b"y"
+        assert mount.settle().get(f"sparse{n}") == bytes(5000) + b"y"
+    assert eventually(lambda: not any((host.home / "journal").rglob("*.spool"))), "an idle mount keeps no old bytes"
+
+
 @pytest.mark.parametrize("is_stored", [True, False])
 def test_a_file_that_returns_to_its_name_over_a_new_one_meets_no_conflict(server, mount, is_stored):
     server.model(write_ms=300)

@@ -126,12 +126,21 @@ pub struct Restorer<'a> {
     /// The last that the journal says of each file.
     latest: HashMap<u128, FileRecord>,
     files: HashMap<u128, Arc<Tracked>>,
+    /// A file is used again once its entry is done. If the record of that is lost, two entries name it, and the later has it.
+    last_seals: HashMap<u64, Seal>,
     restored_spools: HashMap<u64, Arc<Spool>>,
 }
 
 impl<'a> Restorer<'a> {
-    pub fn new(reader: &'a Reader, spools: &'a Arc<Spools>, latest: HashMap<u128, FileRecord>) -> Self {
-        Restorer { reader, spools, latest, files: HashMap::new(), restored_spools: HashMap::new() }
+    pub fn new(
+        reader: &'a Reader,
+        spools: &'a Arc<Spools>,
+        latest: HashMap<u128, FileRecord>,
+        entries: &[EntryRecord],
+    ) -> Self {
+        let seals = entries.iter().flat_map(|entry| &entry.content).flat_map(|content| &content.spools);
+        let last_seals = seals.map(|seal| (seal.id, seal.clone())).collect();
+        Restorer { reader, spools, latest, last_seals, files: HashMap::new(), restored_spools: HashMap::new() }
     }
 
     pub fn entry(&mut self, record: EntryRecord) -> Entry {
@@ -159,16 +168,17 @@ impl<'a> Restorer<'a> {
     }
 
     fn content(&mut self, record: ContentRecord, committed: u64) -> Content {
-        for seal in &record.spools {
-            self.restored_spools.entry(seal.id).or_insert_with(|| self.spools.restore(seal));
-        }
+        let own: HashMap<_, _> = (record.spools.iter())
+            .filter(|seal| self.last_seals.get(&seal.id) == Some(seal))
+            .map(|seal| {
+                (seal.id, self.restored_spools.entry(seal.id).or_insert_with(|| self.spools.restore(seal)).clone())
+            })
+            .collect();
         let piece = |(range, origin, generation)| {
             let origin = match origin {
                 OriginRecord::Stored => Origin::Stored,
                 OriginRecord::Zeros => Origin::Zeros,
-                OriginRecord::Spool(id) => {
-                    self.restored_spools.get(&id).cloned().map_or(Origin::GivenUp, Origin::Spool)
-                }
+                OriginRecord::Spool(id) => own.get(&id).cloned().map_or(Origin::GivenUp, Origin::Spool),
                 OriginRecord::Borrowed { key, object, shift } => {
                     Origin::Borrowed { blob: self.reader.blob(key, object), shift }
                 }

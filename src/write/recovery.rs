@@ -70,7 +70,7 @@ impl Log {
         let log = Log::new(sender, Spools::new(folder.to_owned(), mode == Mode::WriteBack), journal);
         log.spools.keep_files(true);
         let mut state = log.state.lock();
-        let mut restorer = Restorer::new(&log.sender.reader, &log.spools, replay.files);
+        let mut restorer = Restorer::new(&log.sender.reader, &log.spools, replay.files, &replay.entries);
         let mut in_use = HashSet::new();
         for record in replay.entries {
             let (error, entry) = (record.error.clone(), Arc::new(restorer.entry(record)));

@@ -62,8 +62,9 @@ impl Spools {
 
     pub fn create(self: &Arc<Self>) -> io::Result<Arc<Spool>> {
         self.was_used.store(true, Relaxed);
-        if let Some(spare) = self.spares.lock().pop() {
-            return Ok(self.spool(spare, RangeSet::new(), OnceLock::new()));
+        let spare = self.spares.lock().pop().map(|id| self.spool(id, RangeSet::new(), OnceLock::new()));
+        if let Some(spool) = spare.filter(|spool| spool.file().is_ok()) {
+            return Ok(spool);
         }
         let spool = self.spool(self.next_id.fetch_add(1, Relaxed), RangeSet::new(), OnceLock::new());
         let file = OpenOptions::new().read(true).write(true).create_new(true).mode(0o600).open(spool.path())?;
@@ -94,19 +95,23 @@ impl Spools {
         self.folder.join(format!("{id:016x}.{EXTENSION}"))
     }
 
-    /// Keeps a file as a spare. It gets a new id, since the journal may still name the old one.
+    /// Keeps a file as a spare, if there is room for one.
     fn spare(&self, id: u64) -> bool {
-        let new_id = self.next_id.fetch_add(1, Relaxed);
-        let is_kept = self.spares.lock().len() < MOST_SPARES && fs::rename(self.path(id), self.path(new_id)).is_ok();
-        self.spares.lock().extend(is_kept.then_some(new_id));
-        is_kept
+        let mut spares = self.spares.lock();
+        (spares.len() < MOST_SPARES).then(|| spares.push(id)).is_some()
+    }
+
+    fn remove(&self, id: u64) {
+        let file = self.open.lock().pop(&id);
+        // What cannot be removed now is swept at the next start.
+        let _ = fs::remove_file(self.path(id));
+        drop(file);
     }
 
     /// False if there were none.
     pub fn remove_spares(&self) -> bool {
         let spares = std::mem::take(&mut *self.spares.lock());
-        // What cannot be removed now is swept at the next start.
-        spares.iter().for_each(|&id| drop(fs::remove_file(self.path(id))));
+        spares.iter().for_each(|&id| self.remove(id));
         !spares.is_empty()
     }
 
@@ -292,12 +297,9 @@ impl Lender for Spool {
 
 impl Drop for Spool {
     fn drop(&mut self) {
-        let file = self.spools.open.lock().pop(&self.id);
         let is_small = self.state.get_mut().written.last().is_some_and(|last| last.end <= LARGEST_SPARE);
         if !(self.spools.keep_files.load(Relaxed) || (is_small && self.spools.spare(self.id))) {
-            // What cannot be removed now is swept at the next start.
-            let _ = fs::remove_file(self.path());
+            self.spools.remove(self.id);
         }
-        drop(file);
     }
 }
