@@ -32,8 +32,8 @@ pub use side::{Item, Kind, Side};
 const LISTINGS_IN_FLIGHT: usize = 128;
 /// A file is read, sent and written in pieces of this size.
 const PIECE: u64 = 4 * MIB;
-const PIECES_IN_FLIGHT: usize = 32;
-const MEMORY: u64 = 192 * MIB;
+const PIECES_IN_FLIGHT: usize = 64;
+const MEMORY: u64 = 256 * MIB;
 
 /// A name on one side, whether or not anything has it.
 #[derive(Clone)]

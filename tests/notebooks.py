@@ -5,8 +5,7 @@ import subprocess
 import sys
 from functools import cache
 
-from harness.support import REPOSITORY, TOOLS
-from signing_in import install
+from harness.support import REPOSITORY, TOOLS, install
 
 SPARK = TOOLS / "spark"
 JARS = TOOLS / "spark-jars"

@@ -1,9 +1,5 @@
 """What the tests of credentials, ADLS and S3 share."""
 
-import subprocess
-
-from harness.support import REPOSITORY
-
 OAUTH = "fs.azure.account.oauth2"
 
 
@@ -28,8 +24,3 @@ def try_mount(host, container, config, *more, name="data", status=0):
     done = host.run(*command, *options(config), *more, status=status)
     assert status == 0 or host.json("mounts") == before
     return done.stdout + done.stderr
-
-
-def install(script):
-    """Runs a line with the functions of scripts/tools, for what only one test needs."""
-    subprocess.run(["bash", "-euc", f"source scripts/tools; {script}"], cwd=REPOSITORY, check=True)

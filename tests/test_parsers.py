@@ -5,8 +5,7 @@ import shutil
 import pytest
 
 from harness import sh
-from harness.support import REPOSITORY
-from signing_in import install
+from harness.support import REPOSITORY, install
 
 pytestmark = [pytest.mark.long, pytest.mark.timeout(0)]
 

@@ -7,8 +7,8 @@ import subprocess
 import pytest
 
 from harness import MIB, fails_with, noise, tree
-from harness.support import TOOLS
-from signing_in import install, options
+from harness.support import TOOLS, install
+from signing_in import options
 
 PACKAGES = "moto[s3]==5.2.7 flask==3.1.3 flask-cors==6.1.0"
 FILES = {"Alcaldía/a b+c%41.csv": b"odd", "large": noise(20 * MIB), "empty": b""} | {

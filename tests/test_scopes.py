@@ -7,7 +7,8 @@ import subprocess
 
 import pytest
 
-from signing_in import OAUTH, install, options, principal
+from harness.support import install
+from signing_in import OAUTH, options, principal
 
 OTHER_KEY = "YW5vdGhlci1rZXktZm9yLXRoZS10ZXN0cw=="
 

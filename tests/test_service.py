@@ -9,8 +9,7 @@ import subprocess
 import pytest
 
 from harness import eventually, sh
-from harness.support import LAKEMOUNT, REPOSITORY, TOOLS
-from signing_in import install
+from harness.support import LAKEMOUNT, REPOSITORY, TOOLS, install
 
 UNITS = [REPOSITORY / "packaging" / kind / "lakemount.service" for kind in ("system", "user")]
 

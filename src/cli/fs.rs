@@ -22,6 +22,7 @@ use tokio::signal::unix::{SignalKind, signal};
 use super::Context;
 use super::arguments::Connect;
 use super::output::{bytes, complain, counted};
+use crate::host;
 use crate::secrets::Secrets;
 use crate::transfer::{Options, Report, Work};
 use locate::Locator;
@@ -123,6 +124,7 @@ impl<'a> Session<'a> {
         if let Ok((_, most)) = getrlimit(Resource::RLIMIT_NOFILE) {
             let _ = setrlimit(Resource::RLIMIT_NOFILE, most, most);
         }
+        host::limit_idle_memory(32 * host::MIB);
         let stores = Stores::new(Secrets::new(&context.places.secrets()));
         Ok(Session { context, dialect, stores, runtime: Some(Runtime::new()?) })
     }

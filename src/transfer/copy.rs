@@ -17,7 +17,7 @@ use crate::error::{ErrorKind, Result};
 use crate::store::MAX_BLOCKS;
 use crate::write::is_delta_commit;
 
-const FILES_IN_FLIGHT: usize = 256;
+const FILES_IN_FLIGHT: usize = 384;
 
 #[derive(Clone, Copy, Default)]
 pub struct Options {

@@ -1,5 +1,6 @@
 //! The kernel's tree as one end of a transfer: local files, and mounts as far as their modes allow.
 
+mod crew;
 mod part;
 
 use std::fs::{self, DirBuilder, File, Metadata};
@@ -15,35 +16,44 @@ use bytes::Bytes;
 use futures_util::future::join_all;
 use rustix::fs::{CWD, RenameFlags};
 use rustix::io::Errno;
-use tokio::sync::Semaphore;
 
 use super::join;
 use super::side::{Draft, Item, Kind, NewFile, Side, Stored};
 use crate::error::{Error, ErrorKind, Result};
-use crate::host::{Buffer, MIB};
+use crate::host::{Buffer, KIB, MIB};
 use crate::store::Store;
+use crew::Crew;
 use part::{ORIGIN_XATTR, Part};
 
 /// Threads on a disk mostly compete for a folder's lock. On a mount they wait for the service.
 const THREADS_ON_A_DISK: usize = 8;
 const THREADS_ON_A_MOUNT: usize = 64;
+const SMALL_FILE: u64 = 64 * KIB;
 const LARGEST_CACHED: u64 = 64 * MIB;
 
 #[derive(Clone)]
 pub struct Disk {
     is_mount: bool,
-    threads: Arc<Semaphore>,
+    crew: Arc<Crew>,
 }
 
 impl Disk {
     pub fn new(is_mount: bool) -> Disk {
         let threads = if is_mount { THREADS_ON_A_MOUNT } else { THREADS_ON_A_DISK };
-        Disk { is_mount, threads: Arc::new(Semaphore::new(threads)) }
+        Disk { is_mount, crew: Crew::new(threads) }
     }
 
     async fn run<T: Send + 'static>(&self, work: impl FnOnce() -> Result<T> + Send + 'static) -> Result<T> {
-        let _turn = self.threads.acquire().await;
-        tokio::task::spawn_blocking(work).await.map_err(io::Error::other)?
+        self.crew.run(false, work).await
+    }
+
+    /// For work that moves `len` bytes to or from one file.
+    async fn run_on_file<T: Send + 'static>(
+        &self,
+        len: u64,
+        work: impl FnOnce() -> Result<T> + Send + 'static,
+    ) -> Result<T> {
+        self.crew.run(!self.is_mount && len <= SMALL_FILE, work).await
     }
 }
 
@@ -123,19 +133,19 @@ impl Side for Disk {
     }
 
     async fn read(&self, file: &Item, range: Range<u64>) -> Result<Bytes> {
-        let file = file.clone();
+        let (file, len) = (file.clone(), range.end - range.start);
         let read = move || {
             if file.kind == Kind::Link {
                 return Ok(fs::read_link(path(&file.key))?.into_os_string().into_vec().into());
             }
             let opened = File::options().read(true).custom_flags(libc::O_NOFOLLOW).open(path(&file.key))?;
-            let mut data = Buffer::new(range.end - range.start);
+            let mut data = Buffer::new(len);
             let outcome = opened.read_exact_at(&mut data, range.start);
             // Programs write in place, so the bytes count only if the file is still as it was found.
             check_unchanged(&file, &opened.metadata()?)?;
             Ok(outcome.map(|()| data.freeze())?)
         };
-        self.run(read).await
+        self.run_on_file(len, read).await
     }
 
     async fn origin(&self, file: &Item) -> Option<String> {
@@ -162,7 +172,7 @@ impl Side for Disk {
     }
 
     async fn put(&self, new: &NewFile, data: Bytes) -> Result<()> {
-        let (new, is_mount) = (new.clone(), self.is_mount);
+        let (new, is_mount, len) = (new.clone(), self.is_mount, data.len() as u64);
         let put = move || {
             if new.original.kind == Kind::Link {
                 return part::make_link(&new, &data);
@@ -173,7 +183,7 @@ impl Side for Disk {
             part.write(0, &data)?;
             part.publish()
         };
-        self.run(put).await
+        self.run_on_file(len, put).await
     }
 
     async fn begin(&self, new: &NewFile) -> Result<Box<dyn Draft>> {

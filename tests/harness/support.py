@@ -106,3 +106,8 @@ def unmount_under(folder: Path) -> None:
 def make_removable(folder: Path) -> None:
     """Clears the immutable flag, which a bare mount point carries."""
     subprocess.run(["chattr", "-Rf", "-i", folder], capture_output=True)
+
+
+def install(script: str) -> None:
+    """Runs a line with the functions of scripts/tools, for what only one test needs."""
+    subprocess.run(["bash", "-euc", f"source scripts/tools; {script}"], cwd=REPOSITORY, check=True)
