@@ -8,6 +8,7 @@ mod processes;
 mod spin;
 
 use std::io;
+use std::ops::Range;
 use std::os::fd::AsFd;
 use std::path::Path;
 use std::sync::{Arc, OnceLock};
@@ -50,7 +51,9 @@ pub fn mount(vfs: Arc<Vfs>, point: &Path, source_label: &str) -> io::Result<Moun
         let _ = match stale {
             Invalidation::Name(parent, name) => notifier.inval_entry(INodeNo(parent), name.as_ref()),
             Invalidation::Attributes(ino) => notifier.inval_inode(INodeNo(ino), -1, 0),
-            Invalidation::Pages(ino) => notifier.inval_inode(INodeNo(ino), 0, 0),
+            Invalidation::Pages(ino, Range { start, end }) => {
+                notifier.inval_inode(INodeNo(ino), start as i64, (end - start) as i64)
+            }
         };
     });
     let serve = move || session.run().unwrap_or_else(|error| tracing::error!(%error, "a mount has stopped serving"));

@@ -30,6 +30,10 @@ pub fn disk_space(folder: &Path) -> io::Result<DiskSpace> {
     Ok(DiskSpace { free: disk.blocks_available() * disk.fragment_size(), total: disk.blocks() * disk.fragment_size() })
 }
 
+pub fn machine_memory() -> u64 {
+    nix::sys::sysinfo::sysinfo().map_or(u64::MAX, |machine| machine.ram_total())
+}
+
 /// A collision-proof name for text that others choose, such as a blob's address.
 pub fn digest(text: &[&str]) -> u128 {
     let mut context = ring::digest::Context::new(&ring::digest::SHA256);

@@ -8,6 +8,7 @@ mod change;
 mod cursor;
 mod editing;
 mod file;
+mod foresight;
 mod handles;
 mod janitor;
 mod jobs;
@@ -28,6 +29,7 @@ mod sweep;
 mod tree;
 mod walk;
 
+use std::ops::Range;
 use std::sync::atomic::AtomicBool;
 use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant, SystemTime};
@@ -76,7 +78,7 @@ pub struct Options {
 pub enum Invalidation {
     Name(Ino, String),
     Attributes(Ino),
-    Pages(Ino),
+    Pages(Ino, Range<u64>),
 }
 
 type Invalidator = Arc<dyn Fn(Invalidation) + Send + Sync>;

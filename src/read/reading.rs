@@ -77,6 +77,11 @@ struct State {
 }
 
 impl Reading {
+    /// The stretch that the latest read continued.
+    pub fn run(&self) -> Range<u64> {
+        self.0.lock().pattern.run()
+    }
+
     pub fn shape(&self) -> Shape {
         let state = self.0.lock();
         let columns = state.columns.as_ref().map(|columns| columns.in_use.clone()).unwrap_or_default();

@@ -218,7 +218,7 @@ impl Vfs {
     pub async fn evict(self: &Arc<Self>, key: &str) -> Result<u64> {
         let blobs = self.blobs_under(key).await?;
         let freed = blobs.iter().map(|(_, blob)| self.reader.evict(blob)).sum();
-        self.invalidate(blobs.iter().map(|(ino, _)| Invalidation::Pages(*ino)).collect()).await;
+        self.invalidate(blobs.iter().map(|(ino, _)| Invalidation::Pages(*ino, 0..i64::MAX as u64)).collect()).await;
         self.shared.cache.settled().await;
         Ok(freed)
     }

@@ -11,11 +11,13 @@ use super::jobs::is_staged_delta_commit;
 use super::node::{Ino, Node, Place};
 use super::stat::{Creator, Entry, Kind};
 use super::tree::{Tree, stale};
-use super::{HandleId, State, Vfs};
+use super::{HandleId, Invalidation, State, Vfs};
 use crate::error::{ErrorKind, Result};
-use crate::host::Buffer;
+use crate::host::{Buffer, MIB, machine_memory};
 use crate::store::ObjectKind;
 use crate::write::{Urgency, is_delta_commit};
+
+const DROPPED_AT_ONCE: u64 = 32 * MIB;
 
 #[derive(Clone, Copy, Default)]
 pub struct Opening {
@@ -162,12 +164,24 @@ impl Vfs {
 
     pub async fn read(self: &Arc<Self>, id: HandleId, range: Range<u64>) -> Result<Vec<Bytes>> {
         let (ino, file) = self.state.lock().handle(id).map(|handle| (handle.ino, handle.file.clone()))?;
-        let outcome = self.read_file(&file, range, true).await;
+        let outcome = self.read_file(&file, range.clone(), true).await;
+        self.drop_behind(ino, &file, range);
         self.activity.read_bytes.fetch_add(outcome.iter().flatten().map(|part| part.len() as u64).sum(), Relaxed);
         if outcome.as_ref().is_err_and(|error| error.kind == ErrorKind::Changed) {
             self.state.lock().tree.doubt(ino);
         }
         outcome
+    }
+
+    /// A file that is too large to stay in the page cache would only push all else out of it.
+    fn drop_behind(&self, ino: Ino, file: &File, read: Range<u64>) {
+        let edge = read.end / DROPPED_AT_ONCE * DROPPED_AT_ONCE;
+        if edge > read.start && file.size() > machine_memory() / 2 && !file.is_dirty() {
+            let passed = edge.saturating_sub(2 * DROPPED_AT_ONCE)..edge - DROPPED_AT_ONCE;
+            if !passed.is_empty() && file.reading.run().start <= passed.start {
+                drop(self.invalidate(vec![Invalidation::Pages(ino, passed)]));
+            }
+        }
     }
 
     pub(super) async fn read_file(&self, file: &File, wanted: Range<u64>, reads_ahead: bool) -> Result<Vec<Bytes>> {

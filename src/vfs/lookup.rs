@@ -125,7 +125,7 @@ impl Vfs {
         folder.last_used = Some(Instant::now());
         if folder.flight.is_none() && self.is_expiring(folder.listed) {
             folder.hits += 1;
-            if folder.hits >= 8 + folder.children.len() / ENTRIES_PER_MISS && self.reader.speculates() {
+            if folder.hits >= 3 + folder.children.len() / ENTRIES_PER_MISS && self.reader.speculates() {
                 self.start_listing(tree, parent, Scope::AtMost(usize::MAX));
             }
         }
@@ -183,8 +183,10 @@ impl Vfs {
     async fn ask(self: &Arc<Self>, parent: Ino, name: &str) -> Result<()> {
         let inquiry = self.inquire(parent, Some(name)).await?;
         let has_blob = {
-            let tree = &self.state.lock().tree;
-            tree.child(parent, name).is_some_and(|ino| tree.node(ino).is_ok_and(|node| node.object.is_some()))
+            let state = &mut *self.state.lock();
+            let known = state.tree.child(parent, name);
+            known.into_iter().for_each(|ino| self.read_beside_question(state, ino));
+            known.is_some_and(|ino| state.tree.node(ino).is_ok_and(|node| node.object.is_some()))
         };
         // On a flat account a folder may be no more than the start of other names, and then wins over a blob.
         let stat = self.store().stat(&inquiry.key);

@@ -10,6 +10,7 @@ use lru::LruCache;
 use rustc_hash::FxHashMap;
 
 use super::cursor::{Cursor, Step};
+use super::foresight::Foresight;
 use super::listing::Scope;
 use super::node::{Ino, Node, ROOT};
 use super::shuffle::Shuffle;
@@ -106,6 +107,7 @@ pub struct Sweeps {
     all: VecDeque<Sweep>,
     next_id: u64,
     pub shuffle: Shuffle,
+    pub foresight: Foresight,
 }
 
 impl Sweeps {
@@ -155,6 +157,7 @@ impl Vfs {
         let Some(node) = tree.node(ino).ok().filter(|node| self.reader.speculates() && node.object.is_some()) else {
             return;
         };
+        sweeps.foresight.note_open(ino);
         let is_first_open = !sweeps.shuffle.has_seen(ino);
         if sweeps.shuffle.note_open(tree, ino, node) {
             return;
