@@ -77,7 +77,8 @@ impl Pattern {
         let is_proven = len > self.usual_run.unwrap_or(0).max(if run.start == 0 { 32 * KIB } else { KERNEL_READ });
         is_proven.then(|| {
             let growth = if run.start == 0 { 8 } else { 4 };
-            let piece = Wish::new(0..(len * growth).min(WIDEST_WINDOW)).piece;
+            // While the window is still narrow, smaller pieces arrive sooner.
+            let piece = Wish::new(0..(len * growth).min(WIDEST_WINDOW) / 4).piece;
             // Ending on a piece's edge keeps the window from creeping forward in slivers.
             let end = (run.end + (len * growth).min(WIDEST_WINDOW)).next_multiple_of(piece);
             Wish { range: if read.end == run.end { read.start } else { run.end }..end.min(size), piece }
