@@ -25,10 +25,10 @@ use clap::error::{ContextKind, ContextValue};
 use clap::{Parser, Subcommand};
 
 use crate::daemon::client::Client;
-use crate::daemon::log::printable;
 use crate::daemon::places::{HOME_VARIABLE, Places};
 use crate::daemon::protocol::{Changed, Request};
 use crate::table::{Change, Plan};
+use crate::terminal::printable;
 use output::Output;
 
 /// Databricks' file system for any Linux machine: Azure storage under /mnt and /Volumes

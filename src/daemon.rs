@@ -33,13 +33,12 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
-use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::{Mutex, SetOnce};
 
 use crate::secrets::Secrets;
-use crate::table::{self, Plan, Settings, Tables};
-use crate::{files, vfs};
+use crate::table::{self, Plan, Settings};
+use crate::{files, host, vfs};
 use mounts::Mounts;
 use places::Places;
 use stash::Stash;
@@ -81,9 +80,7 @@ pub fn run(places: Places, start: Start) -> Result<()> {
     make_folders(&places)?;
     let _lock = lock(&places)?;
     log::start(start.background.then(|| places.log()))?;
-    if let Ok((_, most)) = getrlimit(Resource::RLIMIT_NOFILE) {
-        let _ = setrlimit(Resource::RLIMIT_NOFILE, most, most);
-    }
+    host::allow_many_descriptors();
     keep_fuse_buffers_untouched();
     let runtime = tokio::runtime::Runtime::new()?;
     let result = runtime.block_on(serve(places, start));
@@ -184,12 +181,6 @@ impl Daemon {
     }
 }
 
-impl Places {
-    pub fn tables(&self) -> Result<Tables> {
-        Tables::read(&self.table(), &self.shared_table())
-    }
-}
-
 /// Each FUSE thread has a zeroed buffer of 16 MiB and uses little of it. Left to tune itself, glibc soon takes
 /// such blocks from its heap and clears them, which makes all of it resident.
 fn keep_fuse_buffers_untouched() {
@@ -219,6 +210,9 @@ fn lock(places: &Places) -> Result<File> {
     let deadline = Instant::now() + LOCK_PATIENCE;
     while let Err(error) = file.try_lock() {
         ensure!(matches!(error, fs::TryLockError::WouldBlock), "cannot lock {}: {error}", path.display());
+        if client::is_stuck(places) {
+            Tree::abort_mounts(places)?;
+        }
         let answers =
             || client::Client::connect(places).is_ok_and(|client| client.is_some_and(|client| client.is_serving()));
         ensure!(

@@ -3,6 +3,7 @@
 use std::time::SystemTime;
 use std::{fmt, io};
 
+use rustix::io::Errno;
 use serde::{Deserialize, Serialize};
 
 pub type Result<T, E = Error> = std::result::Result<T, E>;
@@ -101,5 +102,16 @@ impl From<io::Error> for Error {
             _ => ErrorKind::Other,
         };
         kind.because(error.to_string())
+    }
+}
+
+impl From<Errno> for Error {
+    fn from(errno: Errno) -> Error {
+        let error = Error::from(io::Error::from(errno));
+        match errno {
+            Errno::INVAL => ErrorKind::Invalid.because(error.message),
+            Errno::OPNOTSUPP | Errno::XDEV => ErrorKind::Unsupported.because(error.message),
+            _ => error,
+        }
     }
 }

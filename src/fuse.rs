@@ -40,9 +40,9 @@ pub fn mount(vfs: Arc<Vfs>, point: &Path, source_label: &str) -> io::Result<Moun
     let is_private = vfs.options.access == Access::Owner && vfs.options.uid == nix::unistd::geteuid().as_raw();
     config.acl = if is_private { SessionACL::Owner } else { SessionACL::All };
 
-    let (device, spinner) = (Arc::new(OnceLock::new()), Arc::new(spin::Spinner::default()));
+    let (mount_id, spinner) = (Arc::new(OnceLock::new()), Arc::new(spin::Spinner::default()));
     let adapter =
-        adapter::Adapter::new(vfs.clone(), tokio::runtime::Handle::current(), device.clone(), spinner.clone());
+        adapter::Adapter::new(vfs.clone(), tokio::runtime::Handle::current(), mount_id.clone(), spinner.clone());
     let mut session = Session::new(adapter, point, &config)?;
     drop(spinner.requests.set(session.as_fd().try_clone_to_owned()?));
     let (notifier, unmounter) = (session.notifier(), session.unmount_callable());
@@ -50,6 +50,10 @@ pub fn mount(vfs: Arc<Vfs>, point: &Path, source_label: &str) -> io::Result<Moun
         // It fails when the kernel has dropped that already.
         let _ = match stale {
             Invalidation::Name(parent, name) => notifier.inval_entry(INodeNo(parent), name.as_ref()),
+            // Dropping a folder's name would break `getcwd` beneath it. Before Linux 6.2 there is no other way.
+            Invalidation::FolderName(parent, name) => notifier
+                .expire_entry(INodeNo(parent), name.as_ref())
+                .or_else(|_| notifier.inval_entry(INodeNo(parent), name.as_ref())),
             Invalidation::Attributes(ino) => notifier.inval_inode(INodeNo(ino), -1, 0),
             Invalidation::Pages(ino, Range { start, end }) => {
                 notifier.inval_inode(INodeNo(ino), start as i64, (end - start) as i64)
@@ -58,8 +62,8 @@ pub fn mount(vfs: Arc<Vfs>, point: &Path, source_label: &str) -> io::Result<Moun
     });
     let serve = move || session.run().unwrap_or_else(|error| tracing::error!(%error, "a mount has stopped serving"));
     let session = thread::Builder::new().name("fuse".into()).spawn(serve)?;
-    match processes::Device::at(point) {
-        Ok(found) => drop(device.set(found)),
+    match processes::MountId::at(point) {
+        Ok(found) => drop(mount_id.set(found)),
         Err(error) => tracing::warn!(%error, "every close will commit, as the last one cannot be told from others"),
     }
     Ok(Mounted { unmounter, session })

@@ -1,10 +1,13 @@
-//! This machine's own resources: memory for blob data, and room on its disks.
+//! This machine's own resources: memory for blob data, room on its disks, and what its kernel allows.
 
 mod buffer;
 pub mod direct;
 
 use std::io;
 use std::path::Path;
+
+use nix::sys::resource::{Resource, getrlimit, setrlimit};
+use rustix::fs::{AtFlags, CWD, StatxFlags, statx};
 
 pub use buffer::{Buffer, limit_idle_memory, release_idle_memory};
 
@@ -28,6 +31,24 @@ impl DiskSpace {
 pub fn disk_space(folder: &Path) -> io::Result<DiskSpace> {
     let disk = nix::sys::statvfs::statvfs(folder)?;
     Ok(DiskSpace { free: disk.blocks_available() * disk.fragment_size(), total: disk.blocks() * disk.fragment_size() })
+}
+
+/// The major and minor number of the file system at `path`, which is sent no request.
+pub fn device_at(path: &Path) -> io::Result<(u32, u32)> {
+    let stat = statx(CWD, path, AtFlags::STATX_DONT_SYNC, StatxFlags::empty())?;
+    Ok((stat.stx_dev_major, stat.stx_dev_minor))
+}
+
+pub fn is_kernel_at_least(wanted: [u32; 2]) -> bool {
+    let release = std::fs::read_to_string("/proc/sys/kernel/osrelease").unwrap_or_default();
+    release.split(['.', '-']).map_while(|number| number.trim().parse::<u32>().ok()).ge(wanted)
+}
+
+/// Each request in flight has a connection.
+pub fn allow_many_descriptors() {
+    if let Ok((_, most)) = getrlimit(Resource::RLIMIT_NOFILE) {
+        let _ = setrlimit(Resource::RLIMIT_NOFILE, most, most);
+    }
 }
 
 pub fn machine_memory() -> u64 {

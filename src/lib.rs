@@ -15,6 +15,7 @@ pub mod secrets;
 pub mod source;
 pub mod store;
 pub mod table;
+pub mod terminal;
 pub mod transfer;
 pub mod vfs;
 pub mod write;

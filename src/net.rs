@@ -121,7 +121,7 @@ pub fn header<'a>(headers: &'a HeaderMap, name: &str) -> Option<&'a str> {
 }
 
 /// A server's words, made short and safe for a log or a terminal.
-pub fn printable(text: &str) -> String {
+pub fn excerpt(text: &str) -> String {
     text.chars().map(|c| if c.is_control() { ' ' } else { c }).take(300).collect()
 }
 

@@ -17,8 +17,9 @@ use anyhow::{Context, Result, anyhow, bail, ensure};
 use keyring_core::{CredentialStore, Entry};
 use serde::{Deserialize, Serialize};
 
+use crate::error::ErrorKind;
 use crate::files;
-use crate::source::Config;
+use crate::source::{Config, Resolver};
 use file_store::FileStore;
 use folder::Folder;
 use key_vault::KeyVault;
@@ -168,6 +169,11 @@ impl Secrets {
         Ok(resolved + &text[done..])
     }
 
+    pub fn resolver(&self) -> Resolver {
+        let secrets = self.clone();
+        Arc::new(move |value| secrets.resolve(value).map_err(|error| ErrorKind::Invalid.because(format!("{error:#}"))))
+    }
+
     fn entry(&self, scope: &str, key: &str) -> Result<Entry> {
         Entry::new_in_store(&self.store(scope, &self.backend(scope)?)?, &service(scope)?, &checked_name("key", key)?)
             .map_err(|error| explain(error, scope, key))
@@ -223,7 +229,7 @@ impl Secrets {
 }
 
 /// Names match in any case. A bad one is not repeated, since it may be a value in the wrong place.
-fn checked_name(what: &str, name: &str) -> Result<String> {
+pub fn checked_name(what: &str, name: &str) -> Result<String> {
     let legal = |c: char| c.is_ascii_alphanumeric() || "-_.".contains(c);
     ensure!(
         (1..=MAX_NAME).contains(&name.len()) && name.chars().all(legal),

@@ -20,20 +20,17 @@ pub use address::{Container, Source};
 pub use config::Config;
 pub use connect::{Connection, Resolver, connect};
 pub use identity::identity;
-pub use keys::AUTH_KINDS;
+pub use keys::{AUTH_KINDS, is_secret};
 pub use route::{Route, route};
 
-pub use crate::net::{Http, Secret};
+pub use crate::net::Http;
 pub use crate::store::RequestCounts;
 
 use crate::error::{Error, ErrorKind};
+use crate::store::prefix;
 
 fn invalid(message: impl Into<String>) -> Error {
     ErrorKind::Invalid.because(message)
-}
-
-fn prefix(folder: &str) -> String {
-    if folder.is_empty() { String::new() } else { format!("{folder}/") }
 }
 
 /// Drops the blanks and the pair of quotes that come along with a paste.

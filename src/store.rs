@@ -37,9 +37,21 @@ pub const MAX_METADATA: usize = 8000;
 pub const MODE_KEY: &str = "permissions";
 /// The metadata that is `true` on a symlink, whose body is its target.
 pub const SYMLINK_KEY: &str = "is_symlink";
+pub const LONGEST_LINK: u64 = 4095;
 pub(crate) const CANNOT_LIST: &str = "This credential cannot list: exact paths open, but `ls` is refused.";
 /// How the name of a version begins that is not yet in its place.
 const TEMPORARY_PREFIX: &str = ".lakemount-tmp-";
+
+/// The start of the keys beneath a folder. The root's key is empty.
+pub fn prefix(folder: &str) -> String {
+    if folder.is_empty() { String::new() } else { format!("{folder}/") }
+}
+
+/// A blob's ranges of `block` bytes, or larger ones where those would be too many.
+pub fn cut(size: u64, block: u64) -> Vec<Range<u64>> {
+    let block = block.max(size.div_ceil(MAX_BLOCKS as u64).next_power_of_two());
+    (0..size.div_ceil(block)).map(|index| index * block..size.min((index + 1) * block)).collect()
+}
 
 /// From the system's generator, so that no two hosts ever draw the same.
 pub fn random_id() -> u128 {

@@ -22,6 +22,7 @@ use tokio::sync::Semaphore;
 use crate::error::{Error, ErrorKind, Result};
 use crate::host::MIB;
 use crate::source::Source;
+use crate::store::cut;
 use crate::vfs::Progress;
 pub use blobs::Blobs;
 pub use copy::{Options, put};
@@ -182,10 +183,6 @@ fn ancestors(path: &str) -> impl Iterator<Item = &str> {
 
 fn depth(path: &str) -> usize {
     ancestors(path).count()
-}
-
-fn cut(size: u64, piece: u64) -> Vec<std::ops::Range<u64>> {
-    (0..size.div_ceil(piece)).map(|index| index * piece..size.min((index + 1) * piece)).collect()
 }
 
 fn needs_recursion(shown: &str) -> Error {

@@ -62,6 +62,18 @@ pub enum Access {
     Everyone,
 }
 
+impl Access {
+    /// The mode of a blob that records none.
+    pub fn default_mode(self, is_folder: bool) -> u16 {
+        let mode = match self {
+            Access::Owner => 0o755,
+            Access::Group => 0o775,
+            Access::Everyone => 0o777,
+        };
+        if is_folder { mode } else { mode & 0o666 }
+    }
+}
+
 #[derive(Clone, Debug)]
 pub struct Options {
     /// The mount point, such as `/mnt/x`. With the store's identity it names the journal.
@@ -77,6 +89,7 @@ pub struct Options {
 /// Something that the kernel has cached and has to drop.
 pub enum Invalidation {
     Name(Ino, String),
+    FolderName(Ino, String),
     Attributes(Ino),
     Pages(Ino, Range<u64>),
 }

@@ -108,3 +108,14 @@ def test_a_gzip_encoded_blob_reads_as_stored(host, store):
     data = gzip.compress(b"row\n" * 10_000)
     store.put("f.gz", data, content_settings=ContentSettings(content_encoding="gzip"))
     assert (host.mount(store) / "f.gz").read_bytes() == data
+
+
+def test_an_open_append_blob_goes_on_after_a_refused_removal(server, host, flat):
+    flat.blob("log").upload_blob(b"one", blob_type="AppendBlob")
+    mount = host.mount(flat)
+    with open(mount / "log", "ab", buffering=0) as log:
+        server.fail({"error": {"status": 412, "code": "LeaseIdMissing"}}, operation="DeleteBlob")
+        with pytest.raises(OSError):
+            (mount / "log").unlink()
+        log.write(b"two")
+    assert flat.get("log") == b"onetwo"

@@ -59,6 +59,8 @@ def stranded(host, flat, server):
 def test_unsent_work_of_a_mount_that_is_down_is_not_passed_over(host, flat, stranded):
     host.start()
     assert "1 unsent" in host.run("recover").stderr
+    for path in ("/mnt", "/mnt/data", "/mnt/data/f"):
+        assert "1 unsent" in host.run("sync", path, status=1).stderr
     for command in (["unmount", "/mnt/data"], ["stop"]):
         assert "not stored" in host.run(*command, status=1).stderr
     host.secret("test", flat.account.name, flat.account.key)

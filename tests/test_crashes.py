@@ -7,6 +7,7 @@ import shutil
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 
@@ -167,3 +168,33 @@ def test_a_few_crashes_lose_nothing(server, mount, pytestconfig):
 @pytest.mark.timeout(3600)
 def test_many_crashes_lose_nothing(server, mount, pytestconfig):
     crash_repeatedly(server, mount, pytestconfig.getoption("--kills"), pytestconfig.getoption("--seed"))
+
+
+def test_a_daemon_that_is_killed_while_it_notifies_the_kernel_can_be_started_again(server, host, flat):
+    """The notice waits for the folder's lock, which a call holds that waits for the daemon."""
+    flat.put_all({"d/f": b"1", "d/stuck": b"2"})
+    mount = host.mount(flat, "--freshness", "1h")
+    (mount / "d/f").read_bytes()
+    server.fail("stall", writes=True, path="stuck", times=1000)
+    with ThreadPoolExecutor() as pool:
+        removing = pool.submit((mount / "d/stuck").unlink)
+        assert eventually(lambda: server.faults_left() < 1000)
+        config = f"{flat.key_setting}={flat.account.key}"
+        pool.submit(
+            host.run, "fs", "rm", flat.source + "d/f", "--config", config, "--endpoint", flat.endpoint, status=None
+        )
+        threads = Path(f"/proc/{host.process.pid}/task")
+        assert eventually(
+            lambda: (
+                any("State:\tD" in path.read_text() for path in threads.glob("*/status")) and flat.get("d/f") is None
+            )
+        )
+        host.process.kill()
+        try:
+            assert eventually(lambda: "State:\tZ" in (threads.parent / "status").read_text())
+            host.run("start")
+            assert removing.exception(15) is not None
+        finally:
+            server.heal()
+    (mount / "new").write_bytes(b"3")
+    assert flat.get("new") == b"3"

@@ -126,7 +126,8 @@ def test_a_second_user_gains_nothing_through_the_socket_the_cache_or_the_journal
         run_as(BOB, machine, f"lakemount recover {action}", status=1)
     assert json.loads(run_as(BOB, machine, "lakemount recover --json")) == []
     assert "/mnt/data" in run_as(BOB, machine, "lakemount mounts")
-    assert "parked" not in run_as(BOB, machine, "lakemount status --json")
+    status = run_as(BOB, machine, "lakemount status --json")
+    assert json.loads(status)["mounts"][-1]["health"] == "parked" and "unsent" not in status
     places = f"{machine.home} /dbfs/tmp /dbfs/FileStore /mnt /Volumes"
     within_reach = f"find {places} '(' -type f -readable -o ! -type s -writable ')' -print 2>/dev/null || true"
     assert run_as(BOB, machine, within_reach) == ""

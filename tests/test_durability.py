@@ -2,6 +2,7 @@
 
 import os
 import subprocess
+import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 from errno import EACCES, EFBIG, ESTALE
@@ -192,3 +193,22 @@ def test_readers_never_see_a_mix_while_another_host_rewrites(new_host, store, mo
         rewriting.result()
     writer.settle()
     assert (reader / "f").read_bytes() == bytes([19]) * size
+
+
+def test_a_file_that_exec_closes_is_stored(mount):
+    script = "import os; os.write(os.open('f', os.O_WRONLY | os.O_CREAT), b'data'); os.execv('/bin/true', ['true'])"
+    subprocess.run([sys.executable, "-c", script], cwd=mount.path, check=True, timeout=30)
+    assert mount.settle().get("f") == b"data"
+
+
+def test_the_last_close_stores_a_file_whose_link_is_open(host, flat):
+    mount = host.mount(flat)
+    with open(mount / "a", "wb", buffering=0) as original:
+        original.write(b"1")
+        os.link(mount / "a", mount / "b")
+        copy = os.open(mount / "b", os.O_WRONLY)
+        original.write(b"2")
+    try:
+        assert flat.get("a") == b"12"
+    finally:
+        os.close(copy)

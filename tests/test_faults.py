@@ -4,6 +4,7 @@ import os
 import random
 import signal
 import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 from errno import EAGAIN, EHOSTUNREACH, EIO, ETIMEDOUT
 
@@ -97,7 +98,13 @@ def test_a_read_that_is_cut_resumes(server, host, flat):
 
 
 @pytest.mark.parametrize(
-    "program", [["cat", "stuck"], ["dd", "if=stuck", "iflag=direct", "bs=4096"], ["ls", "stuck-d/e"]]
+    "program",
+    [
+        ["cat", "stuck"],
+        ["dd", "if=stuck", "iflag=direct", "bs=4096"],
+        ["ls", "stuck-d/e"],
+        [sys.executable, "-c", "open('stuck').read()"],
+    ],
 )
 def test_ctrl_c_interrupts_a_waiting_read(server, host, flat, program):
     flat.put_all({"stuck": b"1", "stuck-d/e/f": b"1"})

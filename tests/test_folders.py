@@ -129,3 +129,21 @@ def test_either_scheme_works_on_either_account(host, store, scheme):
     store.source = f"{scheme}://{store.name}@{store.account.name}.{service}.core.windows.net/"
     sh("mkdir d; echo 1 > d/f; mv d e", host.mount(store).path)
     assert store.names() == ["e", "e/f"]
+
+
+def test_a_file_that_is_opened_late_in_its_folders_rename_meets_no_conflict(server, host, flat):
+    flat.put_all({"d/f": b"old", "d/g": b"old"})
+    mount = host.mount(flat, "--freshness", "1h")
+    (mount / "d/f").stat()
+    server.fail("stall", operation="Batch")
+    with ThreadPoolExecutor() as pool:
+        moving = pool.submit((mount / "d").rename, mount / "e")
+        try:
+            assert eventually(lambda: server.faults_left() == 0)
+            descriptor = os.open(mount / "d/f", os.O_WRONLY | os.O_APPEND)
+        finally:
+            server.heal()
+        moving.result()
+    os.write(descriptor, b"er")
+    os.close(descriptor)
+    assert flat.files() == {"e/f": b"older", "e/g": b"old"}

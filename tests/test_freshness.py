@@ -8,7 +8,7 @@ from errno import ESTALE
 
 import pytest
 
-from harness import append, tree
+from harness import append, eventually, tree
 
 BEFORE = dict.fromkeys(["same", "longer", "shorter", "gone", "to_folder", "to_file/f", "gone_folder/f"], b"aaaa")
 AFTER = {"same": b"bbbb", "longer": b"bbbbbb", "shorter": b"b", "new": b"n", "to_folder/f": b"f", "to_file": b"t"}
@@ -129,3 +129,14 @@ def test_a_slow_listing_does_not_undo_local_changes(server, host, store, mode):
         finally:
             done.set()
         listing.result()
+
+
+def test_the_roots_time_follows_an_outside_change(host, flat):
+    """Python's importer looks for new modules only when it does."""
+    mount = host.mount(flat, "--read-only", "--freshness", "200ms")
+    assert not (mount / "new.py").exists()
+    before = mount.path.stat().st_mtime_ns
+    flat.put("new.py", b"")
+    time.sleep(0.2)
+    assert (mount / "new.py").exists()
+    assert eventually(lambda: mount.path.stat().st_mtime_ns > before, 3)

@@ -5,6 +5,7 @@ import os
 import pty
 import signal
 import subprocess
+import sys
 from datetime import timedelta
 
 import pytest
@@ -319,3 +320,32 @@ def test_ctrl_c_leaves_no_partial_file_and_a_terminal_shows_progress(
     os.close(its_end)
     server.heal()
     assert tree(local) == here and flat.files() == there
+
+
+@pytest.mark.parametrize("access", ["owner", "group:root", "everyone"])
+def test_a_copy_keeps_modes_whatever_the_mounts_default(host, flat, scratch, access):
+    modes = {"a": 0o644, "b": 0o664, "c": 0o666, "d/f": 0o600, "d": 0o755}
+    source = write_tree(scratch / "in", dict.fromkeys(["a", "b", "c", "d/f"], b"1"))
+    for name, mode in modes.items():
+        (source / name).chmod(mode)
+    mount = host.mount(flat, "--access", access)
+    host.run("fs", "cp", "-r", source, "/mnt/data/x")
+    assert {name: (mount / "x" / name).stat().st_mode & 0o777 for name in modes} == modes
+
+
+def test_markers_go_last_when_the_shell_names_them_too(new_host, flat, server, scratch):
+    source = write_tree(scratch / "in", {"part-0": b"1", "_SUCCESS": b"", COMMIT: b"{}"})
+    flat.put("x/old", b"")
+    server.fail({"error": {"status": 409, "code": "LeaseIdMissing"}}, operation="PutBlob", path="part-0")
+    new_host().run("fs", "cp", "-r", *source.iterdir(), flat.source + "x", *with_key(flat), status=1)
+    assert flat.files() == {"x/old": b""}
+
+
+def test_a_change_past_the_mount_leaves_working_directories_usable(host, flat, scratch):
+    flat.put("d/e/f", b"1")
+    mount = host.mount(flat)
+    script = "import os; input(); print(os.getcwd())"
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    with subprocess.Popen([sys.executable, "-c", script], cwd=mount / "d/e", **pipes) as sitter:
+        host.run("fs", "cp", "-r", write_tree(scratch / "in", {"new": b"2"}), "/mnt/data/d")
+        assert sitter.communicate("\n")[0].strip() == str(mount / "d/e")

@@ -102,6 +102,45 @@ def test_speculation_that_misses_stops(server, store, path, pick):
     assert traffic.bytes_down < len(chosen) * size * 1.1 + START_UP + MIB, traffic
 
 
+def test_a_known_file_is_read_beside_its_revalidation_while_that_pays(server, host, flat):
+    names = [f"f{n:04}" for n in range(2000)]
+    server.seed(flat, dict.fromkeys(names, KIB))
+    mount = host.mount(flat, "--freshness", "0s")
+    os.listdir(mount.path)
+    *sample, changed = random.Random(1).sample(names, 30)
+    assert all((mount / name).read_bytes() == seeded(name, 0, KIB) for name in sample)
+    flat.put(changed, b"newer")
+    server.fail("stall", operation="GetProperties", path=changed)
+    with ThreadPoolExecutor() as pool:
+        reading = pool.submit((mount / changed).read_bytes)
+        try:
+            assert eventually(
+                lambda: any(it["operation"] == "GetBlob" and it["name"] == changed for it in server.log()), 3
+            )
+        finally:
+            server.heal()
+        assert reading.result() == b"newer"
+    with server.traffic() as traffic:
+        sh("stat f0{000..399} > /dev/null", mount.path)
+    assert traffic.requests.get("GetBlob", 0) <= 64, traffic
+
+
+@pytest.mark.parametrize("size", [GIB, 1024 * GIB])
+def test_only_a_stream_larger_than_memory_leaves_the_page_cache(server, host, flat, size):
+    server.seed(flat, {"f": size})
+    mount = host.mount(flat, "--freshness", "1m")
+    with open(mount / "f", "rb", buffering=0) as file:
+        for at in range(0, 160 * MIB, MIB):
+            assert file.read(MIB) == seeded("f", at, MIB)
+
+        def reaches_the_daemon():
+            before = host.json("status")["mounts"][0]["read_bytes"]
+            assert os.pread(file.fileno(), MIB, 40 * MIB) == seeded("f", 40 * MIB, MIB)
+            return host.json("status")["mounts"][0]["read_bytes"] > before
+
+        assert eventually(reaches_the_daemon) if size > GIB else not reaches_the_daemon()
+
+
 def test_a_walk_reads_no_content_and_few_listings(server, store, path):
     server.seed(store, {f"t/m={m}/d={d}/part-{p}": 1000 for m in range(12) for d in range(28) for p in range(3)})
     with server.traffic() as traffic:

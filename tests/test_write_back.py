@@ -205,6 +205,20 @@ def test_files_that_had_one_spool_in_turn_are_never_mixed(server, host, flat, mo
     assert flat.files().get(f"second{attempt}") == (b"two" * 100 if lost == "records" else None)
 
 
+def test_recover_never_saves_damaged_bytes(server, host, flat, mode, scratch):
+    mount = host.mount(flat, *mode)
+    hold_writes(server)
+    (mount / "f").write_bytes(b"own bytes")
+    host.kill()
+    (spool,) = (host.home / "journal").rglob("*.spool")
+    spool.write_bytes(b"an earlier file's bytes")
+    crash_and_restart(server, host)
+    host.run("sync", status=1)
+    [parked] = host.parked()
+    assert "9 B" in host.run("recover", "save", parked["id"], scratch / "saved", status=None).stderr
+    assert (scratch / "saved").read_bytes() == bytes(9)
+
+
 def test_holes_show_nothing_of_an_earlier_file(host, flat, mode):
     mount = host.mount(flat, *mode)
     for n in range(5):

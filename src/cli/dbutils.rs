@@ -88,7 +88,7 @@ fn failed(error: &anyhow::Error) -> Result<String> {
         Some(ErrorKind::Denied) => "java.nio.file.AccessDeniedException: ",
         _ => "",
     };
-    let lines: Vec<String> = format!("{java}{error:#}").split('\n').map(crate::daemon::log::printable).collect();
+    let lines: Vec<String> = format!("{java}{error:#}").split('\n').map(crate::terminal::printable).collect();
     Ok(json!({"error": lines.join("\n"), "kind": kind_of(error)}).to_string())
 }
 
@@ -174,7 +174,7 @@ impl Helper<'_> {
                     secrets.has_scope(&scope).and_then(|has| if has { lacks_key() } else { Ok(true) }).unwrap_or(false)
                 };
                 // A key that is no name may be a secret in the wrong place.
-                let is_name = key.len() <= 128 && key.chars().all(|c| c.is_ascii_alphanumeric() || "-_.".contains(c));
+                let is_name = crate::secrets::checked_name("key", &key).is_ok();
                 match secrets.get(&scope, &key) {
                     Err(error) if is_name && is_absent() => {
                         bail!("Secret does not exist with scope: {scope} and key: {key} ({error:#})")

@@ -6,7 +6,6 @@ mod stores;
 mod verbs;
 
 use std::convert::Infallible;
-use std::io::{self, Write};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
@@ -14,7 +13,6 @@ use std::time::Duration;
 use anyhow::{Result, anyhow, ensure};
 use clap::{Args, Subcommand};
 use indicatif::{ProgressBar, ProgressStyle};
-use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use serde_json::json;
 use tokio::runtime::Runtime;
 use tokio::signal::unix::{SignalKind, signal};
@@ -120,10 +118,7 @@ pub(super) struct Session<'a> {
 
 impl<'a> Session<'a> {
     pub fn new(context: &'a Context, dialect: Dialect) -> Result<Self> {
-        // Each file in flight has a connection.
-        if let Ok((_, most)) = getrlimit(Resource::RLIMIT_NOFILE) {
-            let _ = setrlimit(Resource::RLIMIT_NOFILE, most, most);
-        }
+        host::allow_many_descriptors();
         host::limit_idle_memory(32 * host::MIB);
         let stores = Stores::new(Secrets::new(&context.places.secrets()));
         Ok(Session { context, dialect, stores, runtime: Some(Runtime::new()?) })
@@ -190,12 +185,7 @@ impl Command {
                 return conclude(&report);
             }
             Self::Cat { paths, connect } => {
-                let print =
-                    |piece: bytes::Bytes| match io::stdout().write_all(&piece).and_then(|()| io::stdout().flush()) {
-                        // A reader such as `head` has seen enough.
-                        Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Ok(false),
-                        written => Ok(written.map(|()| true)?),
-                    };
+                let print = |piece: bytes::Bytes| Ok(super::output::try_write(&piece)?);
                 let cat = async |call: &Call, names: &[Name]| {
                     for name in names {
                         call.read(name, u64::MAX, print).await?;

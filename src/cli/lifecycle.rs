@@ -79,7 +79,7 @@ fn start(context: &Context, root: Option<PathBuf>) -> Result<()> {
 }
 
 fn stop(context: &Context) -> Result<()> {
-    let Some(mut client) = Client::connect(&context.places)? else {
+    let Some(mut client) = context.any_daemon()? else {
         return context.out.show(&json!({"stopped": false}), || vec!["The daemon is not running.".into()]);
     };
     let unsent: Vec<String> = client.call(Request::Stop)?;

@@ -6,7 +6,7 @@ use anyhow::Result;
 use comfy_table::{Table, presets};
 use serde::Serialize;
 
-use crate::daemon::log::{printable, printable_json};
+use crate::terminal::{printable, printable_json};
 
 pub struct Output {
     pub json: bool,
@@ -30,7 +30,7 @@ impl Output {
                 lines().iter().fold(clear.to_owned(), |text, line| text + &printable(line) + "\n")
             }
         };
-        try_write((text + "\n").as_bytes())
+        Ok(try_write((text + "\n").as_bytes())?)
     }
 }
 
@@ -39,13 +39,13 @@ pub fn say(line: &str) -> Result<()> {
 }
 
 pub fn write(bytes: &[u8]) -> Result<()> {
-    try_write(bytes).map(drop)
+    Ok(try_write(bytes).map(drop)?)
 }
 
 /// False if a reader such as `head` has seen enough.
-fn try_write(bytes: &[u8]) -> Result<bool> {
+pub fn try_write(bytes: &[u8]) -> io::Result<bool> {
     match io::stdout().write_all(bytes).and_then(|()| io::stdout().flush()) {
-        Err(error) if error.kind() != io::ErrorKind::BrokenPipe => Err(error.into()),
+        Err(error) if error.kind() != io::ErrorKind::BrokenPipe => Err(error),
         outcome => Ok(outcome.is_ok()),
     }
 }

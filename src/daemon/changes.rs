@@ -17,6 +17,7 @@ use super::stash::Stashing;
 use super::workspace::Fetched;
 use crate::files;
 use crate::source::Source;
+use crate::store::random_id;
 use crate::table::{self, Change, DBFS_ROOT, Edit, Entry, Id, Kind, Plan, Spec, Surroundings, Tables};
 
 const MAX_TRIES: u32 = 60;
@@ -65,7 +66,7 @@ impl Daemon {
         let around = Surroundings {
             owner: owner.map(user),
             local_volumes: self.places.local_volumes(),
-            random: fastrand::u128(..),
+            random: random_id(),
             now: jiff::Timestamp::now().strftime("%FT%T%.3fZ").to_string(),
         };
         let job = Job { daemon: self, change, around, stashing: self.stash.begin(&self.places), force };

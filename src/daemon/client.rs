@@ -10,7 +10,8 @@ use std::process::{Command, Stdio};
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
-use nix::sys::socket::{ControlMessage, MsgFlags, sendmsg};
+use nix::sys::socket::sockopt::PeerCredentials;
+use nix::sys::socket::{ControlMessage, MsgFlags, UnixCredentials, getsockopt, sendmsg};
 use serde::de::DeserializeOwned;
 
 use super::places::Places;
@@ -22,10 +23,22 @@ pub struct Client {
     file: Option<File>,
 }
 
+/// Whether the daemon was killed and cannot end. A thread that is telling the kernel to drop a name
+/// waits for the folder's lock, whose holder may be waiting for that daemon.
+pub(super) fn is_stuck(places: &Places) -> bool {
+    places.at_socket(UnixStream::connect).is_ok_and(|stream| is_killed(&stream))
+}
+
+fn is_killed(stream: &UnixStream) -> bool {
+    let status = |peer: UnixCredentials| std::fs::read_to_string(format!("/proc/{}/status", peer.pid())).ok();
+    getsockopt(stream, PeerCredentials).ok().and_then(status).is_some_and(|status| status.contains("\nState:\tZ"))
+}
+
 impl Client {
     /// `None` if no daemon is listening.
     pub fn connect(places: &Places) -> Result<Option<Self>> {
         match places.at_socket(UnixStream::connect) {
+            Ok(stream) if is_killed(&stream) => Ok(None),
             Ok(stream) => Ok(Some(Self { stream: BufReader::new(stream), file: None })),
             Err(error) if matches!(error.kind(), io::ErrorKind::NotFound | io::ErrorKind::ConnectionRefused) => {
                 Ok(None)

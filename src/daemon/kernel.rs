@@ -13,6 +13,8 @@ use anyhow::{Context, Result, bail, ensure};
 use nix::errno::Errno;
 use nix::mount::{MntFlags, MsFlags, mount, umount2};
 
+use crate::host::device_at;
+
 pub const FILESYSTEM: &str = "fuse.lakemount";
 const PLACEHOLDER: &str = "lakemount-placeholder";
 const FS_IMMUTABLE_FL: libc::c_int = 0x10;
@@ -61,6 +63,14 @@ impl KernelMount {
 
     pub fn is_placeholder(&self) -> bool {
         self.source == PLACEHOLDER
+    }
+
+    /// A user can do this only through `/sys`, which a container may lack.
+    pub fn abort(&self) {
+        let through_sys = |(_, minor)| fs::write(format!("/sys/fs/fuse/connections/{minor}/abort"), "1");
+        if device_at(&self.path).and_then(through_sys).is_err() {
+            let _ = umount2(&self.path, MntFlags::MNT_FORCE | MntFlags::MNT_DETACH | MntFlags::UMOUNT_NOFOLLOW);
+        }
     }
 
     pub fn detach(&self) -> Result<()> {

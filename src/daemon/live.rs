@@ -13,7 +13,6 @@ use tokio::task::spawn_blocking;
 use super::dbfs::DbfsRoot;
 use super::kernel::{self, Folder};
 use super::tree::Tree;
-use crate::error::ErrorKind;
 use crate::fuse;
 use crate::secrets::Secrets;
 use crate::source::{self, Config, Connection, Http, Source};
@@ -32,10 +31,10 @@ pub struct Proved {
 impl Proved {
     pub async fn connect(http: &Http, secrets: &Secrets, spec: &Spec) -> Result<Self> {
         let redirects = Arc::<Mutex<HashMap<String, String>>>::default();
-        let (secrets, current) = (secrets.clone(), redirects.clone());
+        let (secrets, current) = (secrets.resolver(), redirects.clone());
         let resolve = move |value: &str| {
             let value = current.lock().get(value).cloned().unwrap_or_else(|| value.into());
-            secrets.resolve(&value).map_err(|error| ErrorKind::Invalid.because(format!("{error:#}")))
+            secrets(&value)
         };
         let connection = source::connect(http, &spec.source, &spec.config, Arc::new(resolve)).await?;
         Ok(Self { connection, config: spec.config.clone(), redirects })
@@ -46,8 +45,7 @@ impl Proved {
         let mut redirects = HashMap::new();
         for (name, old) in self.config.iter() {
             let new = config.get(name)?;
-            let is_repointed =
-                old.contains("{{") && Config::from_iter([(name, "literal")]).literal_secrets().len() == 1;
+            let is_repointed = old.contains("{{") && source::is_secret(name);
             if (old != new && !is_repointed)
                 || redirects.insert(old.to_owned(), new.to_owned()).is_some_and(|other| other != new)
             {

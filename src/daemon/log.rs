@@ -10,6 +10,8 @@ use parking_lot::Mutex;
 use tracing::Level;
 use tracing::level_filters::LevelFilter;
 use tracing_subscriber::filter::Targets;
+
+use crate::terminal::{printable, printable_json};
 use tracing_subscriber::fmt::MakeWriter;
 use tracing_subscriber::prelude::*;
 
@@ -47,37 +49,6 @@ pub fn start(file: Option<PathBuf>) -> Result<()> {
     tracing_subscriber::registry().with(lines).with(targets).init();
     std::panic::set_hook(Box::new(|panic| tracing::error!("{panic}")));
     Ok(())
-}
-
-/// Whether it steers a terminal, or reorders what that shows.
-fn is_unprintable(c: char) -> bool {
-    c.is_control() || matches!(c, '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
-}
-
-/// `text` with such characters written as escapes.
-pub fn printable(text: &str) -> String {
-    let mut shown = String::with_capacity(text.len());
-    for c in text.chars() {
-        if is_unprintable(c) {
-            shown.extend(c.escape_default());
-        } else {
-            shown.push(c);
-        }
-    }
-    shown
-}
-
-/// The same for JSON, which by itself escapes only the controls below a space.
-pub fn printable_json(json: &str) -> String {
-    let mut shown = String::with_capacity(json.len());
-    for c in json.chars() {
-        if c > ' ' && is_unprintable(c) {
-            shown += &format!("\\u{:04x}", c as u32);
-        } else {
-            shown.push(c);
-        }
-    }
-    shown
 }
 
 struct Log {

@@ -7,6 +7,8 @@ use std::{env, io};
 
 use anyhow::{Context, Result};
 
+use crate::table::Tables;
+
 pub const HOME_VARIABLE: &str = "LAKEMOUNT_HOME";
 const SOCKET: &str = "control.sock";
 /// `sun_path` holds 108 bytes, the last of them a NUL.
@@ -73,6 +75,10 @@ impl Places {
             logs: home.into(),
             runtime: home.into(),
         }
+    }
+
+    pub fn tables(&self) -> Result<Tables> {
+        Tables::read(&self.table(), &self.shared_table())
     }
 
     pub fn table(&self) -> PathBuf {

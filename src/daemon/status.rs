@@ -20,7 +20,7 @@ impl Daemon {
     pub(super) fn mount_status(&self, info: MountInfo, peer: Peer) -> MountStatus {
         let live = self.mounts.state(&info.mount_point).served().cloned();
         let condition = live.as_ref().map(|live| live.proved.connection.store.condition()).unwrap_or_default();
-        let work = live.as_ref().filter(|live| peer.owns(live)).map(|live| live.vfs.status());
+        let work = live.as_ref().map(|live| live.vfs.status());
         let has_expired = condition.credential_expires.is_some_and(|end| end <= jiff::Timestamp::now().as_second());
         let health = match (info.state, condition.contact) {
             (State::Starting, _) => Health::Starting,

@@ -36,6 +36,16 @@ struct Record {
     made: BTreeSet<PathBuf>,
 }
 
+impl Record {
+    fn read(file: &Path) -> Result<Self> {
+        match files::read_text(file, table::MAX_BYTES)?.map(|text| serde_json::from_str::<Record>(&text)) {
+            Some(Ok(record)) if record.version == VERSION => Ok(record),
+            Some(_) => bail!("{} is damaged or from a newer release; remove it, and give --root again", file.display()),
+            None => Ok(Record::default()),
+        }
+    }
+}
+
 pub struct Tree {
     root: PathBuf,
     is_real: bool,
@@ -47,14 +57,23 @@ pub struct Tree {
 }
 
 impl Tree {
+    /// Fails every call that waits on the mounts of a killed daemon, so that it can end.
+    pub fn abort_mounts(places: &Places) -> Result<()> {
+        let Record { top, points, covered, .. } = Record::read(&places.tree_record())?;
+        let root = if top.parent().is_none() { "/dbfs".into() } else { top };
+        let displaced = places.displaced_mounts()?;
+        let is_ours = |path: &Path| points.contains(path) || path.starts_with(&displaced) || (covered && path == root);
+        kernel::mounts()?
+            .iter()
+            .filter(|mount| mount.is_lakemount() && is_ours(&mount.path))
+            .for_each(|mount| mount.abort());
+        Ok(())
+    }
+
     /// Also clears the mounts that a killed daemon left.
     pub fn open(places: &Places, top: Option<&Path>, for_user: Option<u32>) -> Result<Self> {
         let file = places.tree_record();
-        let saved = match files::read_text(&file, table::MAX_BYTES)?.map(|text| serde_json::from_str::<Record>(&text)) {
-            Some(Ok(record)) if record.version == VERSION => record,
-            Some(_) => bail!("{} is damaged or from a newer release; remove it, and give --root again", file.display()),
-            None => Record::default(),
-        };
+        let saved = Record::read(&file)?;
         let top = match top {
             Some(top) => std::path::absolute(top)?,
             None if saved.version == VERSION => saved.top.clone(),

@@ -70,17 +70,23 @@ impl Daemon {
     }
 
     pub(super) async fn sync(&self, path: Option<String>, peer: Peer) -> Result<Vec<String>> {
-        let (mounts, stranded) = match path {
-            Some(path) => {
-                (self.find(&path, peer)?.into_iter().map(|(point, live, _)| (point, live)).collect(), Vec::new())
+        let place = self.tree_path(path.as_deref().unwrap_or(DBFS_ROOT))?;
+        let stranded = || {
+            let mut journals = self.idle_journals(peer);
+            journals.retain(|idle| is_within(&idle.mount_point, &place) || is_within(&place, &idle.mount_point));
+            journals
+        };
+        // A mount that is still coming up has a journal to replay.
+        if !stranded().is_empty() {
+            self.ready.wait().await;
+        }
+        let stranded = stranded();
+        let mounts = match path {
+            Some(path) if stranded.is_empty() => {
+                self.find(&path, peer)?.into_iter().map(|(point, live, _)| (point, live)).collect()
             }
-            None => {
-                // A mount that is still coming up has a journal to replay.
-                if !self.idle_journals(peer).is_empty() {
-                    self.ready.wait().await;
-                }
-                (self.owned(peer), self.idle_journals(peer))
-            }
+            Some(_) => self.serving(&place).into_iter().map(|(point, live, _)| (point, live)).collect(),
+            None => self.owned(peer),
         };
         let outcomes = join_all(mounts.iter().map(|(point, live)| live.drain(point))).await;
         let failures = outcomes.into_iter().filter_map(Result::err).map(|error| format!("{error:#}"));

@@ -12,7 +12,7 @@ use super::mounts::Mounts;
 use super::tree::USUAL_FOLDERS;
 use crate::error::{self, ErrorKind};
 use crate::files;
-use crate::store::{Change, Object, Pinned, Store};
+use crate::store::{Change, Object, Pinned, Store, random_id};
 use crate::table::{self, Plan, Spec, Tables};
 
 /// It lies beside the DBFS root's folder, and so cannot be reached through it.
@@ -98,7 +98,7 @@ impl Workspace {
         if store.stat(TABLE).await?.is_none() {
             for name in USUAL_FOLDERS {
                 let (key, details) = (format!("dbfs/{name}"), Arc::default());
-                let change = Change { key: &key, replaces: None, details: &details, id: fastrand::u128(..) };
+                let change = Change { key: &key, replaces: None, details: &details, id: random_id() };
                 unless_overtaken(store.create_folder(change).await)?;
             }
             put(&*store, None, table::EMPTY).await?;
@@ -125,7 +125,7 @@ impl Workspace {
 
 async fn put(store: &dyn Store, replaces: Option<&Object>, text: &str) -> Result<Option<Object>> {
     let details = replaces.map(|old| old.details.clone()).unwrap_or_default();
-    let change = Change { key: TABLE, replaces, details: &details, id: fastrand::u128(..) };
+    let change = Change { key: TABLE, replaces, details: &details, id: random_id() };
     unless_overtaken(store.put(change, text.to_owned().into()).await)
 }
 

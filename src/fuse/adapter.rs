@@ -11,9 +11,10 @@ use fuser::*;
 use super::convert::{self, attr};
 use super::dispatch::Dispatcher;
 use super::errno::{at, errno, on};
-use super::processes::{Device, writes_to};
+use super::processes::{MountId, writes_to};
 use super::spin::Spinner;
 use crate::error::{ErrorKind, Result};
+use crate::host::is_kernel_at_least;
 use crate::vfs::{Entry, HandleId, NAME_MAX, Opening, Vfs, XattrMode};
 
 /// What `statfs` reports as free: a container has no size, and installers refuse a small one.
@@ -25,7 +26,7 @@ const LONGEST_COPY: u64 = 1 << 30;
 pub struct Adapter {
     vfs: Arc<Vfs>,
     dispatcher: Dispatcher,
-    device: Arc<OnceLock<Device>>,
+    mount_id: Arc<OnceLock<MountId>>,
     /// Whether a write that goes past the page cache also drops the pages that it outdates.
     has_coherent_direct_io: bool,
 }
@@ -34,13 +35,13 @@ impl Adapter {
     pub fn new(
         vfs: Arc<Vfs>,
         runtime: tokio::runtime::Handle,
-        device: Arc<OnceLock<Device>>,
+        mount_id: Arc<OnceLock<MountId>>,
         spinner: Arc<Spinner>,
     ) -> Self {
         Adapter {
             dispatcher: Dispatcher::new(runtime, vfs.clone(), spinner),
             vfs,
-            device,
+            mount_id,
             has_coherent_direct_io: false,
         }
     }
@@ -93,7 +94,9 @@ impl Filesystem for Adapter {
             // An older kernel lacks some, and everything works without them.
             let _ = config.add_capabilities(wanted);
         }
-        self.has_coherent_direct_io = config.add_capabilities(InitFlags::FUSE_DIRECT_IO_ALLOW_MMAP).is_ok();
+        // No flag tells this: earlier kernels drop the pages only before the write, and a reader can bring them back.
+        self.has_coherent_direct_io =
+            is_kernel_at_least([6, 19]) && config.add_capabilities(InitFlags::FUSE_DIRECT_IO_ALLOW_MMAP).is_ok();
         // Direct writes would otherwise arrive out of order.
         config.remove_capabilities(InitFlags::FUSE_ASYNC_DIO);
         let _ = config.set_max_write(1 << 20);
@@ -347,10 +350,10 @@ impl Filesystem for Adapter {
     }
 
     fn flush(&self, req: &Request, ino: INodeNo, fh: FileHandle, _owner: LockOwner, reply: ReplyEmpty) {
-        let (vfs, device, caller) = (self.vfs.clone(), self.device.clone(), req.pid());
+        let (vfs, mount_id, caller) = (self.vfs.clone(), self.mount_id.clone(), req.pid());
         let is_still_open = move |opener| {
-            device.get().is_some_and(|&device| {
-                writes_to(opener, device, ino.0) || (caller != opener && writes_to(caller, device, ino.0))
+            mount_id.get().is_some_and(|mount| {
+                writes_to(opener, mount, ino.0) || (caller != opener && writes_to(caller, mount, ino.0))
             })
         };
         self.dispatcher.run(

@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 use std::task::{Context, Waker};
+use std::time::Duration;
 
 use fuser::{Errno, Request, RequestId};
 use parking_lot::Mutex;
@@ -14,6 +15,8 @@ use super::processes::is_told_to_stop;
 use super::spin::Spinner;
 use crate::error::Result;
 use crate::vfs::Vfs;
+
+const SIGNALS_SOUGHT_EVERY: Duration = Duration::from_millis(500);
 
 /// The waiting requests that may be abandoned, each with its process.
 type Interruptible = Arc<Mutex<FxHashMap<u64, (u32, oneshot::Sender<()>)>>>;
@@ -52,9 +55,22 @@ impl Dispatcher {
             let (interrupt, interrupted) = oneshot::channel();
             let registration = Registration { id: request.request_id().0, requests: self.interruptible.clone() };
             self.interruptible.lock().insert(registration.id, (request.pid(), interrupt));
+            let pid = request.pid();
+            // The kernel never interrupts its read-ahead, though a program may be waiting for that.
+            let noticed = async move {
+                loop {
+                    tokio::time::sleep(SIGNALS_SOUGHT_EVERY).await;
+                    if is_told_to_stop(pid) {
+                        break;
+                    }
+                }
+            };
             async move {
                 let _registration = registration;
-                let _ = interrupted.await;
+                tokio::select! {
+                    _ = interrupted => {}
+                    () = noticed => {}
+                }
             }
         });
     }

@@ -10,7 +10,7 @@ use http::{HeaderValue, Method, StatusCode};
 use serde_json::Value;
 use url::Url;
 
-use super::{Http, Secret, encode_query, printable};
+use super::{Http, Secret, encode_query, excerpt};
 use crate::error::{Error, ErrorKind, Result};
 
 const CLI_TIMEOUT: Duration = Duration::from_secs(20);
@@ -147,7 +147,7 @@ impl Identity {
             _ if matches!(self, Identity::Managed { .. }) => "check that this machine has that managed identity",
             _ => "check the client id, its credential and the token endpoint",
         };
-        let (status, description) = (status.as_u16(), printable(&description));
+        let (status, description) = (status.as_u16(), excerpt(&description));
         ErrorKind::Denied.because(format!("Microsoft Entra gave no token: {fix} ({status} {description})"))
     }
 }
@@ -204,7 +204,7 @@ async fn ask_cli(resource: &str, tenant: Option<&str>) -> Result<Value> {
         ErrorKind::Denied.because(format!("cannot run `az`: {error}; install the Azure CLI on the daemon's PATH"))
     })?;
     serde_json::from_slice(&output.stdout).ok().filter(|_| output.status.success()).ok_or_else(|| {
-        let reason = printable(String::from_utf8_lossy(&output.stderr).trim());
+        let reason = excerpt(String::from_utf8_lossy(&output.stderr).trim());
         ErrorKind::Denied
             .because(format!("the Azure CLI gave no token; run `az login` as the daemon's user ({reason})"))
     })

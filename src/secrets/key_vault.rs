@@ -79,7 +79,7 @@ impl KeyVault {
             has_renewed = true;
         };
         let error = &reply["error"];
-        let code = net::printable(error["innererror"]["code"].as_str().or(error["code"].as_str()).unwrap_or_default());
+        let code = net::excerpt(error["innererror"]["code"].as_str().or(error["code"].as_str()).unwrap_or_default());
         let problem = match (status.as_u16(), code.as_str()) {
             (200, _) => return Ok(reply),
             (404, _) => "has no such secret; add it there",
@@ -109,7 +109,7 @@ impl Provider for KeyVault {
             let page = self.ask(url)?;
             let secrets = page["value"].as_array().context("the vault's reply is not a listing")?;
             keys.extend(
-                secrets.iter().filter_map(|secret| Some(net::printable(secret["id"].as_str()?.rsplit('/').next()?))),
+                secrets.iter().filter_map(|secret| Some(net::excerpt(secret["id"].as_str()?.rsplit('/').next()?))),
             );
             next = page["nextLink"].as_str().filter(|link| !link.is_empty()).map(Url::parse).transpose()?;
         }

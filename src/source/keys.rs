@@ -176,7 +176,7 @@ impl Key {
     }
 }
 
-pub(super) fn is_secret(name: &str) -> bool {
+pub fn is_secret(name: &str) -> bool {
     Key::parse(name).is_some_and(|key| key.field < Field::Auth)
 }
 
@@ -304,7 +304,9 @@ fn check_ignorable(name: &str) -> Result<()> {
     let lower = name.to_ascii_lowercase();
     let is_plain = name.len() <= 100 && name.bytes().all(|byte| byte.is_ascii_alphanumeric() || b".-_".contains(&byte));
     let is_foreign = ["fs.azure.", "fs.s3a.", "spark."].iter().any(|prefix| lower.starts_with(prefix));
-    let is_credential = CREDENTIAL_WORDS.iter().any(|word| lower.replace("style.access", "").contains(word));
+    let is_credential = CREDENTIAL_WORDS
+        .iter()
+        .any(|word| lower.replace("style.access", "").replace("check.access", "").contains(word));
     if is_plain && is_foreign && !is_credential {
         return Ok(());
     }

@@ -105,17 +105,6 @@ fn changed() -> Error {
     ErrorKind::Changed.because("it has been changed or deleted by another program")
 }
 
-impl From<Errno> for Error {
-    fn from(errno: Errno) -> Error {
-        let error = Error::from(std::io::Error::from(errno));
-        match errno {
-            Errno::INVAL => ErrorKind::Invalid.because(error.message),
-            Errno::OPNOTSUPP | Errno::XDEV => ErrorKind::Unsupported.because(error.message),
-            _ => error,
-        }
-    }
-}
-
 /// Does disk work without holding up the runtime's other tasks, and names `key` in its error.
 fn on_disk<T>(key: &str, work: impl FnOnce() -> Result<T>) -> Result<T> {
     let has_workers = Handle::try_current().is_ok_and(|runtime| runtime.runtime_flavor() == RuntimeFlavor::MultiThread);

@@ -19,7 +19,8 @@ use url::Url;
 use super::counters::Billed;
 use super::rotation::{Loader, Rotating};
 use super::{
-    Capabilities, Change, Details, ListRequest, Listed, Object, ObjectKind, Page, Pinned, RequestCounts, Store, Upload,
+    Capabilities, Change, Condition, Contact, Details, ListRequest, Listed, Object, ObjectKind, Page, Pinned,
+    RequestCounts, Store, Upload,
 };
 use crate::error::{ErrorKind, Result};
 use crate::net::{Backoff, Http, Patience, Secret, Setback};
@@ -57,6 +58,7 @@ pub struct S3 {
     wire: Wire,
     keys: Rotating<Option<Keys>>,
     counts: Mutex<RequestCounts>,
+    contact: Mutex<Contact>,
     no_details: Arc<Details>,
 }
 
@@ -71,6 +73,7 @@ impl S3 {
             region: region.unwrap_or_else(|| FIRST_REGION.to_owned()).into(),
             keys: Rotating::new(Arc::new(keys), loader),
             counts: Mutex::default(),
+            contact: Mutex::default(),
             no_details: Arc::default(),
             bucket,
             prefix,
@@ -132,7 +135,10 @@ impl S3 {
         };
         match setback {
             Some(setback) if backoff.pause(setback).await => self.counts.lock().retries += 1,
-            _ => return Err(refusal),
+            _ => {
+                *self.contact.lock() = refusal.contact();
+                return Err(refusal);
+            }
         }
         Ok(())
     }
@@ -149,7 +155,10 @@ impl S3 {
             let outcome =
                 timeout(backoff.stall_limit(), async { attempt(self.client(&used)?, call.extensions()).await });
             let refusal = match outcome.await {
-                Ok(Ok(answer)) => return Ok(answer),
+                Ok(Ok(answer)) => {
+                    *self.contact.lock() = Contact::Good;
+                    return Ok(answer);
+                }
                 Ok(Err(_)) => call.refusal(),
                 Err(_) => Refusal::lost(Setback::Stalled, "no answer".to_owned()),
             };
@@ -245,6 +254,10 @@ impl Store for S3 {
         self.prove(&Rotating::fixed(keys.clone())).await?;
         self.keys.replace(keys);
         Ok(true)
+    }
+
+    fn condition(&self) -> Condition {
+        Condition { contact: *self.contact.lock(), ..Condition::default() }
     }
 
     fn requests(&self) -> RequestCounts {

@@ -9,7 +9,7 @@ use anyhow::{Result, bail, ensure};
 
 use super::{Access, Options, references};
 use crate::secrets::Reference;
-use crate::source::{Config, Source};
+use crate::source::{Config, Source, is_secret};
 
 const EVERYONE: &str = "access=everyone";
 
@@ -79,10 +79,6 @@ pub(super) fn check(source: &Source, config: &Config, allowed: &[String]) -> Res
         missing.join(" ")
     );
     Ok(())
-}
-
-fn is_secret(name: &str) -> bool {
-    !Config::from_iter([(name, "literal")]).literal_secrets().is_empty()
 }
 
 /// Someone else wrote this text, and the user is about to paste it into a shell.

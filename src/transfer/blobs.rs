@@ -10,13 +10,15 @@ use futures_util::stream::FuturesUnordered;
 use futures_util::{StreamExt, TryStreamExt, stream};
 use parking_lot::Mutex;
 
+use super::PIECES_IN_FLIGHT;
 use super::side::{Draft, Item, Kind, NewFile, Side, Stored};
-use super::{PIECES_IN_FLIGHT, cut};
 use crate::error::{Error, ErrorKind, Result};
 use crate::host::{Buffer, MIB};
 use crate::store::{
-    Block, Change, Details, ListRequest, Listed, MAX_BLOCKS, Object, ObjectKind, Pinned, Store, Upload, random_id,
+    Block, Change, Details, LONGEST_LINK, ListRequest, Listed, Object, ObjectKind, Pinned, Store, Upload, cut, prefix,
+    random_id,
 };
+use crate::vfs::Access;
 use crate::vfs::split::{Shard, Splitter};
 use crate::write::attributes::{GROUP, OWNER};
 use crate::write::{Vacancy, ancestors, probe_folder};
@@ -25,12 +27,11 @@ const ORIGIN_KEY: &str = "lakemount_origin";
 /// A tree of up to this many blobs is taken in one listing. A larger one is quicker folder by folder, side by side.
 const SMALL_TREE: usize = 250;
 const SERVER_PIECE: u64 = 32 * MIB;
-const LONGEST_LINK: u64 = 4095;
 
-pub struct Blobs(pub Arc<dyn Store>);
-
-fn prefix(key: &str) -> String {
-    if key.is_empty() { String::new() } else { format!("{key}/") }
+pub struct Blobs {
+    pub store: Arc<dyn Store>,
+    /// Of the mount that will show these blobs. It decides which modes go without saying.
+    pub access: Access,
 }
 
 fn item(key: &str, object: Object) -> Item {
@@ -74,7 +75,7 @@ fn unaddressable() -> Error {
 }
 
 /// A blob brings its own details. Local bytes leave those of the blob that they replace, as an edit does.
-fn details(new: &NewFile) -> Arc<Details> {
+fn details(new: &NewFile, access: Access) -> Arc<Details> {
     let original = &new.original;
     let edited = new.replaces.as_ref().filter(|old| old.kind == Kind::File && original.kind == Kind::File);
     let mut details = match (original.object(), edited.and_then(Item::object)) {
@@ -90,7 +91,7 @@ fn details(new: &NewFile) -> Arc<Details> {
             let mut details = Details::default();
             match original.kind {
                 Kind::Link => details.mark_symlink(),
-                _ => details.set_mode(original.mode.filter(|mode| *mode != 0o644)),
+                _ => details.set_mode(original.mode.filter(|mode| *mode != access.default_mode(false))),
             }
             details
         }
@@ -116,24 +117,24 @@ impl Side for Blobs {
         if key.is_empty() {
             return Ok(Some(folder()));
         }
-        self.0.check_key(key)?;
+        self.store.check_key(key)?;
         let holds_any = async {
-            if self.0.capabilities().hierarchical {
+            if self.store.capabilities().hierarchical {
                 return Ok(false);
             }
             // Exact paths open even for a credential that cannot list.
-            let found = probe_folder(&*self.0, key).await.map(|found| found != Vacancy::Empty(None));
+            let found = probe_folder(&*self.store, key).await.map(|found| found != Vacancy::Empty(None));
             found.or_else(|error| error.unless(ErrorKind::Denied).map(|()| false))
         };
-        let (object, holds_any) = tokio::try_join!(self.0.stat(key), holds_any)?;
+        let (object, holds_any) = tokio::try_join!(self.store.stat(key), holds_any)?;
         let found = object.map(|object| item(key, object));
         Ok(if holds_any { found.filter(|found| found.kind == Kind::Folder).or_else(|| Some(folder())) } else { found })
     }
 
     async fn children(&self, key: &str) -> Result<Vec<Item>> {
         let (prefix, mut entries) = (prefix(key), Vec::new());
-        let (mut splitter, first) = Splitter::new(&prefix, self.0.capabilities().seeks_in_listings, usize::MAX);
-        let fetch = |shard: Shard| async move { (self.0.list(&shard.request).await, shard) };
+        let (mut splitter, first) = Splitter::new(&prefix, self.store.capabilities().seeks_in_listings, usize::MAX);
+        let fetch = |shard: Shard| async move { (self.store.list(&shard.request).await, shard) };
         let mut pages = FuturesUnordered::from_iter([fetch(first)]);
         while let Some((page, shard)) = pages.next().await {
             let page = page?;
@@ -146,7 +147,7 @@ impl Side for Blobs {
     async fn explore(&self, key: &str) -> Result<(Vec<Item>, bool)> {
         let request =
             ListRequest { prefix: prefix(key), recursive: true, limit: Some(SMALL_TREE), ..Default::default() };
-        match self.0.list(&request).await {
+        match self.store.list(&request).await {
             Ok(page) if page.next.is_none() => Ok((items(&request.prefix, page.entries), true)),
             // An ACL further down can refuse the whole of a recursive listing.
             Err(error) if error.kind != ErrorKind::Denied => Err(error),
@@ -157,8 +158,8 @@ impl Side for Blobs {
     async fn read(&self, file: &Item, range: Range<u64>) -> Result<Bytes> {
         let mut data = Buffer::new(range.end - range.start);
         if !range.is_empty() {
-            self.0.check_key(&file.key)?;
-            self.0.read(pinned(file)?, range.start, &mut data).await?;
+            self.store.check_key(&file.key)?;
+            self.store.read(pinned(file)?, range.start, &mut data).await?;
         }
         Ok(data.freeze())
     }
@@ -175,8 +176,12 @@ impl Side for Blobs {
 
     async fn make_folder(&self, key: &str, like: Option<&Item>) -> Result<()> {
         let mut details = like.and_then(Item::object).map(|object| (*object.details).clone()).unwrap_or_default();
-        details.set_mode(like.and_then(|like| like.mode).filter(|mode| *mode != 0o755));
-        match self.0.create_folder(Change { key, replaces: None, details: &Arc::new(details), id: random_id() }).await {
+        details.set_mode(like.and_then(|like| like.mode).filter(|mode| *mode != self.access.default_mode(true)));
+        match self
+            .store
+            .create_folder(Change { key, replaces: None, details: &Arc::new(details), id: random_id() })
+            .await
+        {
             Err(error) if error.kind == ErrorKind::AlreadyExists => {
                 self.stat(key).await?.filter(|found| found.kind == Kind::Folder).map(drop).ok_or(error)
             }
@@ -185,23 +190,23 @@ impl Side for Blobs {
     }
 
     async fn put(&self, new: &NewFile, data: Bytes) -> Result<()> {
-        self.0.put(change(new, &details(new)), data).await.map(drop)
+        self.store.put(change(new, &details(new, self.access)), data).await.map(drop)
     }
 
     async fn begin(&self, new: &NewFile) -> Result<Box<dyn Draft>> {
-        let upload = self.0.upload(&new.key, replaced(new), false).await?;
-        Ok(Box::new(Blocks { upload, new: new.clone(), staged: Mutex::default() }))
+        let upload = self.store.upload(&new.key, replaced(new), false).await?;
+        Ok(Box::new(Blocks { upload, new: new.clone(), access: self.access, staged: Mutex::default() }))
     }
 
     async fn copy_within(&self, new: &NewFile) -> Result<bool> {
-        let (source, details) = (pinned(&new.original)?, details(new));
-        self.0.check_key(source.key)?;
+        let (source, details) = (pinned(&new.original)?, details(new, self.access));
+        self.store.check_key(source.key)?;
         // A whole copy takes its source's type and ACL. A new file is due its folder's ACL, and an old one its own.
-        if new.is_move || (source.object.kind == ObjectKind::Block && !self.0.capabilities().hierarchical) {
-            return self.0.copy(source, change(new, &details)).await.map(|_| true);
+        if new.is_move || (source.object.kind == ObjectKind::Block && !self.store.capabilities().hierarchical) {
+            return self.store.copy(source, change(new, &details)).await.map(|_| true);
         }
-        let (upload, size) = (self.0.upload(&new.key, replaced(new), false).await?, source.object.size);
-        let pieces = stream::iter(cut(size, SERVER_PIECE.max(size.div_ceil(MAX_BLOCKS as u64))));
+        let (upload, size) = (self.store.upload(&new.key, replaced(new), false).await?, source.object.size);
+        let pieces = stream::iter(cut(size, SERVER_PIECE));
         match pieces
             .map(|range| upload.stage_copy(source, range))
             .buffered(PIECES_IN_FLIGHT)
@@ -214,8 +219,8 @@ impl Side for Blobs {
     }
 
     async fn rename(&self, item: &Item, to: &str, replaces: Option<&Item>) -> Result<bool> {
-        let (Ok(source), true) = (pinned(item), self.0.capabilities().hierarchical) else { return Ok(false) };
-        let rename = || self.0.rename(source, to, replaces.and_then(Item::object));
+        let (Ok(source), true) = (pinned(item), self.store.capabilities().hierarchical) else { return Ok(false) };
+        let rename = || self.store.rename(source, to, replaces.and_then(Item::object));
         match (rename().await, to.rsplit_once('/')) {
             // Unlike a write, a rename does not make the folders above it.
             (Err(error), Some((above, _))) if error.kind == ErrorKind::NotFound => {
@@ -228,25 +233,26 @@ impl Side for Blobs {
 
     async fn delete(&self, items: &[Item]) -> Vec<Result<()>> {
         let blob = |item| match pinned(item) {
-            Ok(blob) => self.0.check_key(blob.key).map(|()| Some(blob)),
+            Ok(blob) => self.store.check_key(blob.key).map(|()| Some(blob)),
             Err(_) if item.kind == Kind::Folder => Ok(None),
             Err(error) => Err(error),
         };
         let blobs: Vec<Result<Option<Pinned>>> = items.iter().map(blob).collect();
         let stored: Vec<Pinned> = blobs.iter().flatten().flatten().copied().collect();
-        let mut outcomes = self.0.delete_many(&stored).await.into_iter();
+        let mut outcomes = self.store.delete_many(&stored).await.into_iter();
         let unanswered = || Err(ErrorKind::Other.because("the service did not answer for this delete"));
         blobs.into_iter().map(|blob| blob?.map_or(Ok(()), |_| outcomes.next().unwrap_or_else(unanswered))).collect()
     }
 
     fn store(&self) -> Option<&Arc<dyn Store>> {
-        Some(&self.0)
+        Some(&self.store)
     }
 }
 
 struct Blocks {
     upload: Arc<dyn Upload>,
     new: NewFile,
+    access: Access,
     staged: Mutex<BTreeMap<u64, Block>>,
 }
 
@@ -260,7 +266,7 @@ impl Draft for Blocks {
 
     async fn commit(self: Box<Self>) -> Result<()> {
         let blocks: Vec<Block> = self.staged.into_inner().into_values().collect();
-        self.upload.commit(&blocks, change(&self.new, &details(&self.new))).await.map(drop)
+        self.upload.commit(&blocks, change(&self.new, &details(&self.new, self.access))).await.map(drop)
     }
 }
 

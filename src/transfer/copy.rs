@@ -12,9 +12,9 @@ use super::plan::{Route, check_apart, check_routes, has_folder, no_folder};
 use super::remove::is_file;
 use super::side::NewFile;
 use super::{Item, Kind, LISTINGS_IN_FLIGHT, MEMORY, PIECE, PIECES_IN_FLIGHT, Place, Selection, Work};
-use super::{cut, join, needs_recursion};
+use super::{join, needs_recursion};
 use crate::error::{ErrorKind, Result};
-use crate::store::MAX_BLOCKS;
+use crate::store::cut;
 use crate::write::is_delta_commit;
 
 const FILES_IN_FLIGHT: usize = 384;
@@ -117,7 +117,9 @@ impl Work {
                     let (key, replaces) = (join(&route.to.key, path), present.get(path).cloned());
                     let (keeps_time, is_move) = (options.keeps_times, options.moves);
                     let new = NewFile { key, original: item.clone(), replaces, keeps_time, is_move };
-                    if announces_others(path) { &mut announcements } else { &mut files }.push((index, new));
+                    let top = route.to.key.rsplit('/').next().unwrap_or_default();
+                    if announces_others(top) || announces_others(path) { &mut announcements } else { &mut files }
+                        .push((index, new));
                     continue;
                 }
                 left[index].kept.push(item.key.clone());
@@ -210,7 +212,7 @@ impl Work {
                 Ok::<_, crate::error::Error>(())
             }
         };
-        let pieces = cut(file.size, PIECE.max(file.size.div_ceil(MAX_BLOCKS as u64).next_power_of_two()));
+        let pieces = cut(file.size, PIECE);
         stream::iter(pieces).map(pass).buffer_unordered(PIECES_IN_FLIGHT).try_collect::<()>().await?;
         draft.commit().await
     }

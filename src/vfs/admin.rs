@@ -141,8 +141,8 @@ impl Vfs {
             let known = tree.find(key).map(|ino| tree.subtree(ino)).unwrap_or_default();
             let folders = known.iter().filter_map(|&ino| Some((ino, tree.folder(ino).ok()?)));
             let beneath = folders.flat_map(|(ino, folder)| folder.children.keys().map(move |name| (ino, name)));
-            let mut names: Vec<_> = beneath.map(|(ino, name)| Invalidation::Name(ino, name.to_string())).collect();
-            names.extend(tree.doubt_key(key).map(|(parent, name)| Invalidation::Name(parent, name.to_owned())));
+            let mut names: Vec<_> = beneath.map(|(ino, name)| tree.invalidation(ino, name)).collect();
+            names.extend(tree.doubt_key(key).map(|(parent, name)| tree.invalidation(parent, name)));
             names
         };
         self.invalidate(names).await;

@@ -45,12 +45,20 @@ impl Vfs {
         if self.options.write_back { Urgency::Soon } else { Urgency::Awaited }
     }
 
-    /// Waits for earlier claims at and above the keys, and then for those beneath them.
+    /// For a new change, which waits while the log is full.
     pub(super) async fn claim(self: &Arc<Self>, keys_in: impl Fn(&Tree) -> Result<Vec<String>>) -> Result<Claim> {
+        self.log.admit().await?;
+        self.claim_admitted(keys_in).await
+    }
+
+    /// Waits for earlier claims at and above the keys, and then for those beneath them.
+    pub(super) async fn claim_admitted(
+        self: &Arc<Self>,
+        keys_in: impl Fn(&Tree) -> Result<Vec<String>>,
+    ) -> Result<Claim> {
         if self.options.read_only {
             return Err(ErrorKind::ReadOnly.because("the mount is read-only"));
         }
-        self.log.admit().await?;
         let claim = self.when(|state| {
             let keys = match keys_in(&state.tree) {
                 Ok(keys) => keys,
@@ -99,6 +107,7 @@ impl Vfs {
                 last_ticket: None,
                 shadows: None,
                 is_exclusive: false,
+                is_linked: false,
             };
             tree.node_mut(ino)?.live = Some(Box::new(live));
             tree.live.insert(ino);
@@ -231,13 +240,10 @@ impl Vfs {
             let failed = |live: &Live| live.file.tracked.standing().failure.is_some() || live.file.spoiled().is_some();
             node.place == Place::Named && !node.is_folder() && node.live.as_deref().is_some_and(failed)
         });
-        let mut names: Vec<_> =
-            tree.node(ino).iter().map(|node| Invalidation::Name(node.parent, node.name.to_string())).collect();
-        names.extend(
-            keys.iter()
-                .filter_map(|key| tree.doubt_key(key))
-                .map(|(parent, name)| Invalidation::Name(parent, name.into())),
-        );
+        let mut names: Vec<_> = tree.node(ino).iter().map(|node| tree.invalidation(node.parent, &node.name)).collect();
+        for key in keys {
+            names.extend(tree.doubt_key(key).map(|(parent, name)| tree.invalidation(parent, name)));
+        }
         tree.doubt(ino);
         if has_parted {
             let parent = tree.node(ino).map(|node| node.parent);

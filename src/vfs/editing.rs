@@ -148,8 +148,17 @@ impl Vfs {
 
     /// Makes a file's draft its next version. With `if_closed`, not if a writer has opened it meanwhile.
     pub(super) async fn commit(self: &Arc<Self>, ino: Ino, if_closed: bool) -> Result<()> {
-        let claim = self.claim_node(ino).await?;
         let file = self.enliven(&mut self.state.lock().tree, ino)?.file.clone();
+        // It was admitted when it was opened: a full log is no reason to refuse what has been written.
+        let claim = match self.claim_admitted(|tree| Ok(vec![Self::claim_key(tree, ino)?])).await {
+            Err(error) if if_closed => {
+                tracing::error!(path = self.state.lock().tree.last_key(ino), %error, "a closed file was not stored");
+                file.spoil(&error);
+                self.abandon(&mut self.state.lock().tree, ino, &[]);
+                return Err(error);
+            }
+            claim => claim?,
+        };
         if let Some(failure) = file.spoiled() {
             // Earlier versions that are on their way are sound, and the name must show them.
             let _ = self.log.drain(&claim.keys[0]).await;

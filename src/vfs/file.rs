@@ -42,8 +42,8 @@ impl File {
         self.is_dirty.load(Relaxed)
     }
 
-    pub fn orphan(&self) {
-        self.is_orphaned.store(true, Relaxed);
+    pub fn set_orphaned(&self, is_orphaned: bool) {
+        self.is_orphaned.store(is_orphaned, Relaxed);
     }
 
     pub fn edit<T>(&self, edit: impl FnOnce(&mut Draft) -> T) -> T {

@@ -50,6 +50,9 @@ impl Vfs {
         if !self.options.freshness.is_zero() {
             self.revalidate(ino).await?;
         }
+        if opening.writes {
+            self.log.admit().await?;
+        }
         let id = self.when(|state| (!state.leaving.contains(&ino)).then(|| self.admit(state, ino, opening))).await?;
         if opening.truncates
             && let Err(error) = self.resize(id, 0)
@@ -236,12 +239,13 @@ impl Vfs {
             let state = &mut *self.state.lock();
             let &mut Handle { ino, opening, has_changed, has_written, ref file } = state.handle(id)?;
             let file = file.clone();
-            let is_alone = self.enliven(&mut state.tree, ino)?.writers == 1;
+            let live = self.enliven(&mut state.tree, ino)?;
+            let is_alone = live.writers == 1;
             if !opening.writes || !(has_changed || is_alone) {
                 return Ok(());
             }
             // Among several writers, the other descriptor could be another's: then commit.
-            (ino, file, opening.pid, is_alone || !has_written)
+            (ino, file, opening.pid, (is_alone || !has_written) && !live.is_linked)
         };
         if file.is_dirty() && may_wait && is_still_open(opener) {
             return Ok(());

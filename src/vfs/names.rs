@@ -148,7 +148,9 @@ impl Vfs {
         let (mut node, mut details) = (Node::new(None, false), original.details());
         Arc::make_mut(&mut details).keep_mtime(self.stat(source, original).mtime);
         (node.local().details, node.local().original) = (Some(details), Some(source));
-        let file = self.enliven(&mut state.tree, source)?.file.clone();
+        let live = self.enliven(&mut state.tree, source)?;
+        live.is_linked = true;
+        let file = live.file.clone();
         file.spoiled().map_or(Ok(()), Err)?;
         let content = file.edit(Draft::snapshot).lend(file.tracked.stored().as_ref());
         let ino = state.tree.add(node);

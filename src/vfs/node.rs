@@ -63,6 +63,8 @@ pub struct Live {
     pub shadows: Option<Arc<Tracked>>,
     /// Created with `O_EXCL`.
     pub is_exclusive: bool,
+    /// A copy may show this file's inode number for a while, so its descriptors cannot be told from this one's.
+    pub is_linked: bool,
 }
 
 #[derive(Default)]

@@ -54,6 +54,8 @@ impl Tree {
             }
             // What is being written here stays in view. Its commit will meet the conflict.
             _ if self.is_ahead(ino) => {}
+            // A bare prefix may have been empty for a moment between two changes made here.
+            _ if self.folder(ino).is_ok() && self.overlay.overtakes_beneath(key, asked) => {}
             _ => {
                 self.detach(ino, Place::Replaced);
                 self.node_mut(parent).ok()?.mark_modified();

@@ -4,7 +4,7 @@
 use std::collections::{BTreeMap, HashMap};
 use std::time::Instant;
 
-use crate::write::ancestors;
+use crate::write::{ancestors, is_within};
 
 #[derive(Default)]
 struct Mark {
@@ -64,6 +64,11 @@ impl Overlay {
 
     pub fn overtakes(&self, key: &str, asked: Instant) -> bool {
         self.names.get(key).is_some_and(|mark| mark.overtakes(asked)) || self.has_moved(key, asked)
+    }
+
+    /// Slow, as it looks at every mark.
+    pub fn overtakes_beneath(&self, folder: &str, asked: Instant) -> bool {
+        self.names.iter().chain(&self.trees).any(|(key, mark)| is_within(key, folder) && mark.overtakes(asked))
     }
 
     fn trees_over<'a>(&'a self, key: &'a str) -> impl Iterator<Item = &'a Mark> {

@@ -184,16 +184,14 @@ impl Vfs {
             self.submit(tree, rename.ino, entry)?
         };
         self.conclude(change, |tree| {
-            if self.store().capabilities().hierarchical {
-                self.follow_folder(tree, rename);
-            }
+            self.follow_folder(tree, rename);
             tree.doubt(rename.ino);
             self.show_renamed(tree, rename)
         })
         .await
     }
 
-    /// Where the service renames a folder itself, its open files keep their versions under new keys.
+    /// Open files get the new keys. On a flat account only those that were opened after their blob had moved still need to.
     fn follow_folder(&self, tree: &Tree, rename: &Rename) {
         let lives = tree.live.iter().filter_map(|&ino| tree.node(ino).ok()?.live.as_ref());
         for tracked in lives.flat_map(|live| [&live.file.tracked].into_iter().chain(&live.shadows)) {

@@ -6,7 +6,7 @@ use std::time::Duration;
 use futures_util::{StreamExt, TryStreamExt, stream};
 
 use super::file::File;
-use super::node::Ino;
+use super::node::{Ino, Place};
 use super::{HandleId, Vfs};
 use crate::error::{ErrorKind, Result};
 use crate::host::{GIB, MIB};
@@ -30,7 +30,14 @@ pub struct Leaving {
 
 impl Drop for Leaving {
     fn drop(&mut self) {
-        self.vfs.state.lock().leaving.remove(&self.ino);
+        let state = &mut *self.vfs.state.lock();
+        state.leaving.remove(&self.ino);
+        // If it was refused, the file goes on as before.
+        let stayed = state.tree.node(self.ino).ok().filter(|node| node.place == Place::Named);
+        if let Some(live) = stayed.and_then(|node| node.live.as_ref()) {
+            live.file.set_orphaned(false);
+            live.file.catch_up(live.pending == 0);
+        }
         self.vfs.changed.notify_waiters();
     }
 }
@@ -110,7 +117,7 @@ impl Vfs {
             tokio::time::sleep(RELEASE_LAG).await;
         }
         let Some(file) = open_file() else { return leaving };
-        file.orphan();
+        file.set_orphaned(true);
         if let Err(error) = self.fetch_pieces(&file, MOST_KEPT_FOR_HANDLES, Origin::is_remote).await {
             tracing::warn!(%error, "a removed file is still open, and reading the rest of it will fail");
         }

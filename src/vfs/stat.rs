@@ -7,7 +7,7 @@ use super::node::{Ino, Node, Place, ROOT};
 use super::tree::{Tree, stale};
 use super::{Access, HandleId, Vfs};
 use crate::error::{ErrorKind, Result};
-use crate::store::{Details, Tier};
+use crate::store::{Details, LONGEST_LINK, Tier};
 use crate::write::attributes::{GROUP, OWNER};
 use crate::write::{Action, Urgency};
 
@@ -15,7 +15,6 @@ const SETUID: u16 = 0o4000;
 const SETGID: u16 = 0o2000;
 const GROUP_EXECUTE: u16 = 0o010;
 const LINK_CHECKED_WITHIN: Duration = Duration::from_millis(200);
-const LONGEST_LINK: u64 = 4095;
 /// A file's attributes change only through this host, since an outside change makes a new inode.
 const FILE_ATTRIBUTES_LAST: Duration = Duration::from_secs(3600);
 
@@ -81,15 +80,6 @@ pub enum XattrMode {
 }
 
 impl Vfs {
-    fn default_mode(&self, is_folder: bool) -> u16 {
-        let mode = match self.options.access {
-            Access::Owner => 0o755,
-            Access::Group => 0o775,
-            Access::Everyone => 0o777,
-        };
-        if is_folder { mode } else { mode & 0o666 }
-    }
-
     pub(super) fn stat(&self, ino: Ino, node: &Node) -> Stat {
         let (details, local, size) = (node.details_ref(), node.local.as_deref(), node.size());
         let details = details.filter(|details| !details.metadata.is_empty());
@@ -102,7 +92,9 @@ impl Vfs {
             (ROOT, Access::Owner) => 0o700,
             (ROOT, Access::Group) => 0o770,
             _ if kind == Kind::Symlink => 0o777,
-            _ => details.and_then(|details| details.mode()).unwrap_or(self.default_mode(node.is_folder())),
+            _ => {
+                details.and_then(|details| details.mode()).unwrap_or(self.options.access.default_mode(node.is_folder()))
+            }
         };
         let stored = node.object.as_ref().map_or(self.mounted_at, |object| object.modified);
         let mtime = local.and_then(|local| local.mtime).or_else(|| details?.mtime()).unwrap_or(stored);
@@ -123,7 +115,11 @@ impl Vfs {
     }
 
     pub(super) fn entry(&self, ino: Ino, node: &Node, name_lasts: Duration) -> Entry {
-        let stat_lasts = if node.is_folder() && ino != ROOT { name_lasts } else { FILE_ATTRIBUTES_LAST };
+        let stat_lasts = match node.is_folder() {
+            true if ino == ROOT => self.options.freshness,
+            true => name_lasts,
+            false => FILE_ATTRIBUTES_LAST,
+        };
         Entry { stat: self.stat(ino, node), name_lasts, stat_lasts }
     }
 
@@ -184,9 +180,9 @@ impl Vfs {
 
     fn record(&self, details: &mut Details, kind: Kind, changes: &Changes) {
         if let Some(mode) = changes.mode.filter(|_| kind != Kind::Symlink) {
-            details.set_mode(
-                Some(mode).filter(|&mode| mode != self.default_mode(kind == Kind::Folder) || details.mode().is_some()),
-            );
+            details.set_mode(Some(mode).filter(|&mode| {
+                mode != self.options.access.default_mode(kind == Kind::Folder) || details.mode().is_some()
+            }));
         }
         for (name, id, default) in [(OWNER, changes.uid, self.options.uid), (GROUP, changes.gid, self.options.gid)] {
             id.into_iter().for_each(|id| details.set_id(name, Some(id).filter(|&id| id != default)));

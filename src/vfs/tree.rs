@@ -4,6 +4,7 @@ use std::time::Instant;
 
 use rustc_hash::{FxHashMap, FxHashSet};
 
+use super::Invalidation;
 use super::jobs::is_work_folder;
 use super::node::{Folder, Ino, Node, Place, ROOT};
 use super::overlay::Overlay;
@@ -187,7 +188,14 @@ impl Tree {
         }
     }
 
-    /// The same for a name, whether or not it has a node. Returns the nearest folder and the name in it.
+    pub fn invalidation(&self, parent: Ino, name: &str) -> Invalidation {
+        match self.child(parent, name).is_some_and(|ino| self.folder(ino).is_ok()) {
+            true => Invalidation::FolderName(parent, name.to_owned()),
+            false => Invalidation::Name(parent, name.to_owned()),
+        }
+    }
+
+    /// As `doubt`, for a name, whether or not it has a node. Returns the nearest folder and the name in it.
     pub fn doubt_key<'k>(&mut self, key: &'k str) -> Option<(Ino, &'k str)> {
         self.find(key).into_iter().for_each(|ino| self.doubt(ino));
         let (parent, name) = self.trail(key).into_iter().zip(key.split('/')).last().filter(|_| !key.is_empty())?;

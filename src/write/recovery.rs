@@ -153,15 +153,21 @@ impl Log {
         })
     }
 
-    /// Writes the file as its writer meant it to `file`. Bytes that it did not write itself, and
-    /// that neither the service nor the cache has any more, are left as holes and counted.
+    /// Writes the file as its writer meant it to `file`. Bytes that are damaged, or that neither the
+    /// service nor the cache has any more, are left as holes and counted.
     pub async fn save_parked(&self, id: &str, file: File) -> Result<u64> {
         let entry = self.find_parked(id)?;
         let content =
             entry.content.as_ref().ok_or_else(|| ErrorKind::Invalid.because("that change has no content to save"))?;
         let (stored, mut missing) = (entry.file.stored(), 0);
+        // After a power cut a spool may hold anything, an earlier file's bytes too.
+        let is_whole = verify(Some(content.clone())).await.is_ok();
         file.set_len(content.size())?;
         for (span, origin) in content.all_spans().filter(|(_, origin)| **origin != Origin::Zeros) {
+            if !is_whole && matches!(origin, Origin::Spool(_)) {
+                missing += span.end - span.start;
+                continue;
+            }
             for start in span.clone().step_by(BLOCK as usize) {
                 let mut data = Buffer::new(BLOCK.min(span.end - start));
                 match content.read(&self.sender.reader, stored.as_ref(), start, &mut data).await {

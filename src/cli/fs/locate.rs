@@ -24,6 +24,7 @@ use crate::error::ErrorKind;
 use crate::source::{Config, Source};
 use crate::table::{Entry, Id, Kind};
 use crate::transfer::{Blobs, Disk, Place, Side};
+use crate::vfs::Access;
 
 /// How to reach a name.
 #[derive(Clone, Copy)]
@@ -143,7 +144,12 @@ impl<'a> Locator<'a> {
             None => None,
         };
         self.direct.lock().insert(point.clone(), config.filter(|_| opened.is_some()));
-        opened.map(|(connection, key)| (Arc::new(Blobs(connection.store)) as _, key))
+        let access = match mount.access.as_str() {
+            "owner" => Access::Owner,
+            "everyone" => Access::Everyone,
+            _ => Access::Group,
+        };
+        opened.map(|(connection, key)| (Arc::new(Blobs { store: connection.store, access }) as _, key))
     }
 
     async fn locate_url(&self, name: &Name, top: &Source, carried: &Config) -> Result<Spot> {
@@ -167,7 +173,12 @@ impl<'a> Locator<'a> {
         };
         let (connection, key) = self.stores.holding(&address, &spec.config, &narrower).await?;
         let is_read_only = spec.options.read_only || connection.read_only;
-        let place = Place { side: Arc::new(Blobs(connection.store)), key, shown: name.to_string(), address };
+        let place = Place {
+            side: Arc::new(Blobs { store: connection.store, access: Access::Owner }),
+            key,
+            shown: name.to_string(),
+            address,
+        };
         Ok(Spot { name: name.clone(), place, local: None, through: None, is_read_only, is_unmounted: false })
     }
 

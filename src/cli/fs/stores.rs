@@ -1,6 +1,5 @@
 //! The stores that this process has connected to, with the user's own secrets.
 
-use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use tokio::sync::Mutex;
@@ -46,11 +45,7 @@ impl Stores {
         roots.dedup();
         let mut refusal = ErrorKind::Invalid.because("no store holds it");
         for root in roots {
-            let secrets = self.secrets.clone();
-            let resolve = move |value: &str| {
-                secrets.resolve(value).map_err(|error| ErrorKind::Invalid.because(format!("{error:#}")))
-            };
-            match source::connect(&self.http, &root, config, Arc::new(resolve)).await {
+            match source::connect(&self.http, &root, config, self.secrets.resolver()).await {
                 Ok(connection) => {
                     open.push(Open { root, config: config.clone(), connection, since: Instant::now() });
                     return open.last().and_then(found).ok_or(refusal);

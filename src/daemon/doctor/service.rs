@@ -10,7 +10,7 @@ use super::{Chain, Inquiry, Outcome, names};
 use crate::error::ErrorKind;
 use crate::net::{Http, Stage, Unreached};
 use crate::secrets::Secrets;
-use crate::source::{self, Connection, Resolver, Route};
+use crate::source::{self, Connection, Route};
 use crate::store::azure::Credential;
 use crate::store::{Change, ListRequest, Listed, Object, ObjectKind, Pinned, Store, Tier, random_id};
 use crate::table::Spec;
@@ -28,9 +28,7 @@ pub async fn examine(
     key: &str,
     inquiry: &Inquiry,
 ) -> Option<()> {
-    let secrets = secrets.clone();
-    let resolve: Resolver =
-        Arc::new(move |value| secrets.resolve(value).map_err(|error| ErrorKind::Invalid.because(format!("{error:#}"))));
+    let resolve = secrets.resolver();
     let route = tokio::task::block_in_place(|| source::route(http, &spec.source, &spec.config, &resolve));
     let Route { endpoint, dfs_endpoint, credential } = chain.require("secret", route)?;
     if let Some(credential) = &credential {

@@ -11,7 +11,7 @@ use super::commit::{Draft, check_block_blob, check_online};
 use super::request::{Failure, Origin, Request};
 use super::upload::{BlockUpload, copy_time};
 use crate::error::{ErrorKind, Result};
-use crate::store::{Block, Change, MAX_BLOCKS, Object, ObjectKind, Pinned, Store, Upload};
+use crate::store::{Block, Change, Object, ObjectKind, Pinned, Store, Upload, cut};
 
 /// The most that Copy Blob From URL takes.
 const MAX_AT_ONCE: u64 = 256 << 20;
@@ -73,11 +73,6 @@ impl Azure {
         };
         stream::iter(cut(size, THROUGH_HERE.0)).map(relay).buffered(THROUGH_HERE.1).try_collect().await
     }
-}
-
-fn cut(size: u64, block: u64) -> Vec<Range<u64>> {
-    let block = block.max(size.div_ceil(MAX_BLOCKS as u64));
-    (0..size.div_ceil(block)).map(|index| index * block..size.min((index + 1) * block)).collect()
 }
 
 /// Marks a failure as being about the source, so that it is not taken for a name in use.

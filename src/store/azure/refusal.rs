@@ -12,7 +12,7 @@ use super::client::Client;
 use super::credential::Credential;
 use super::request::{Failure, Reply, Request, Target};
 use crate::error::ErrorKind;
-use crate::net::{Setback, is_loopback, printable};
+use crate::net::{Setback, excerpt, is_loopback};
 use crate::store::Contact;
 
 /// Azure allows 15 minutes.
@@ -74,8 +74,8 @@ impl<'a> Refusal<'a> {
             let (kind, problem) = self.meaning();
             (kind, format!("{subject} {problem}"))
         };
-        let (status, code) = (self.status.as_u16(), printable(self.code));
-        let id = printable(self.reply.header("x-ms-request-id").unwrap_or("unknown"));
+        let (status, code) = (self.status.as_u16(), excerpt(self.code));
+        let id = excerpt(self.reply.header("x-ms-request-id").unwrap_or("unknown"));
         Failure {
             error: kind.because(format!("{text} ({status} {code}, request id {id})")),
             status,

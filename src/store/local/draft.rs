@@ -17,9 +17,9 @@ use rustix::io::Errno;
 use super::place::{self, Found, Place, Root};
 use super::{Local, attributes, on_disk};
 use crate::error::{ErrorKind, Result};
-use crate::store::{Block, Change, Object, ObjectKind, Pinned, SYMLINK_KEY, TEMPORARY_PREFIX, Upload, random_id};
-
-const MAX_LINK_TARGET: u64 = 4095;
+use crate::store::{
+    Block, Change, LONGEST_LINK, Object, ObjectKind, Pinned, SYMLINK_KEY, TEMPORARY_PREFIX, Upload, random_id,
+};
 
 /// A file that nobody sees yet, and that goes away unless it is published.
 pub(super) struct Spool {
@@ -130,7 +130,7 @@ impl Spool {
     }
 
     fn publish_link(&self, place: &Place<'_>, change: &Change<'_>, old: Option<Found>) -> Result<Object> {
-        let mut target = vec![0; self.len.load(Ordering::Relaxed).min(MAX_LINK_TARGET + 1) as usize];
+        let mut target = vec![0; self.len.load(Ordering::Relaxed).min(LONGEST_LINK + 1) as usize];
         self.file.read_exact_at(&mut target, 0)?;
         // A symlink cannot hold the change's id, so a replay is known by its target.
         if let Some(same) = old.filter(|old| old.link_target.as_ref() == Some(&target) && change.replaces.is_none()) {

@@ -14,7 +14,8 @@ use object_store::path::Path;
 use parking_lot::Mutex;
 
 use crate::error::{Error, ErrorKind};
-use crate::net::{Setback, header, innermost, printable};
+use crate::net::{Setback, excerpt, header, innermost};
+use crate::store::Contact;
 use crate::store::xml::{Tag, Tags, unescape};
 
 #[derive(Clone, Debug)]
@@ -85,8 +86,8 @@ impl HttpService for Wire {
         let region = header(&head.headers, "x-amz-bucket-region").or_else(|| element("Region"));
         *call.refusal.lock() = Some(Refusal {
             status: head.status.as_u16(),
-            code: printable(element("Code").unwrap_or_default()),
-            request_id: printable(header(&head.headers, "x-amz-request-id").unwrap_or("unknown")),
+            code: excerpt(element("Code").unwrap_or_default()),
+            request_id: excerpt(header(&head.headers, "x-amz-request-id").unwrap_or("unknown")),
             region: region.filter(|region| super::is_region(region)).map(str::to_owned),
             setback: Setback::of(head.status, &head.headers),
         });
@@ -114,6 +115,15 @@ impl Refusal {
     /// An expired session is a 400, and to a HEAD it comes without a code.
     pub fn concerns_credential(&self) -> bool {
         matches!(self.status, 400 | 401 | 403)
+    }
+
+    /// What it says of the service, once it is the last attempt's.
+    pub fn contact(&self) -> Contact {
+        match self.code.as_str() {
+            _ if self.setback.is_some() => Contact::Unreachable,
+            "InvalidAccessKeyId" | "SignatureDoesNotMatch" | "ExpiredToken" | "InvalidToken" => Contact::Refused,
+            _ => Contact::Good,
+        }
     }
 
     pub fn explain(self, subject: &str, has_keys: bool) -> Error {

@@ -2,6 +2,7 @@
 
 use std::collections::VecDeque;
 use std::io;
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 
 use parking_lot::Mutex;
@@ -49,7 +50,11 @@ impl Crew {
             state.threads += 1;
             drop(state);
             let crew = self.clone();
-            tokio::task::spawn_blocking(move || std::iter::from_fn(|| crew.next_job()).for_each(|job| job()));
+            // A job that panics fails its caller, and must not take the thread from the others.
+            let work = move || {
+                std::iter::from_fn(|| crew.next_job()).for_each(|job| drop(catch_unwind(AssertUnwindSafe(job))))
+            };
+            tokio::task::spawn_blocking(work);
         }
     }
 
