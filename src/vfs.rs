@@ -18,6 +18,7 @@ mod names;
 mod node;
 mod observe;
 mod overlay;
+mod paging;
 mod readdir;
 mod rename;
 mod shared;
@@ -47,6 +48,7 @@ pub use admin::{Progress, Status};
 pub use handles::Opening;
 pub use node::Ino;
 pub use observe::can_show;
+pub use readdir::Listed;
 pub use shared::{Settings, Shared};
 pub use stat::{Changes, Creator, Entry, Kind, Stat, Time, XattrMode};
 
@@ -123,6 +125,7 @@ struct State {
     /// The keys of the last change that met a conflict.
     last_refused: Option<Vec<String>>,
     last_pruned: Instant,
+    rest_from_pruning: Duration,
     walk: walk::Walk,
     sweeps: sweep::Sweeps,
 }
@@ -148,6 +151,7 @@ impl Vfs {
             leaving: FxHashSet::default(),
             last_refused: None,
             last_pruned: Instant::now(),
+            rest_from_pruning: Duration::ZERO,
             walk: walk::Walk::default(),
             sweeps: sweep::Sweeps::default(),
         };

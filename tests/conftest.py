@@ -17,6 +17,9 @@ from harness.azurite import run_azurite  # noqa: E402
 from harness.certificate import Certificate  # noqa: E402
 from harness.support import make_removable, mounted_under, unmount_under  # noqa: E402
 
+# A background job inherits an ignored SIGINT, and would pass that on to the programs that tests interrupt.
+signal.signal(signal.SIGINT, signal.default_int_handler)
+
 
 def pytest_addoption(parser):
     parser.addoption("--long", action="store_true", help="also run the tests that take minutes")

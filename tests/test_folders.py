@@ -147,3 +147,10 @@ def test_a_file_that_is_opened_late_in_its_folders_rename_meets_no_conflict(serv
     os.write(descriptor, b"er")
     os.close(descriptor)
     assert flat.files() == {"e/f": b"older", "e/g": b"old"}
+
+
+@pytest.mark.parametrize("before", [80, 99])
+def test_the_folder_wins_though_a_short_listing_ends_before_it(server, host, flat, before):
+    """A lookup lists a hundred entries, among which is the blob `x` and not the prefix `x/`."""
+    server.seed(flat, {f"d/{name}": 1 for name in [*range(before), "x", *(f"x.{n}" for n in range(40)), "x/f"]})
+    assert (host.mount(flat) / "d/x/f").exists()

@@ -1,8 +1,10 @@
 """Promise 6: memory and disk stay within their budgets."""
 
 import os
+import random
 import shutil
-from errno import EIO, ENOSPC, ESTALE
+import stat
+from errno import EIO, ENOSPC, ENOTEMPTY, ESTALE
 
 import pytest
 
@@ -126,3 +128,23 @@ def test_a_walk_of_a_million_files_stays_within_memory(server, host, flat):
     mount = host.mount(flat)
     assert int(sh("find . -type f -size +0 | wc -l", mount.path)) == 1_000_000
     assert host.peak_memory() < 512 * MIB
+
+
+def test_a_folder_too_large_for_memory_is_listed_whole_in_pages(server, new_host, store, mode):
+    # A marker and its prefix lie apart, and so now and then on two pages.
+    rng, sizes = random.Random(1), {f"d/f{n:05}": 1 + n % 7 for n in range(24_000)}
+    folders = [f"f{n:05}" for n in rng.sample(range(24_000), 200)] if not store.account.hierarchical else []
+    sizes |= {f"d/{name}{ending}": 1 for name in folders for ending in [*(f".{n}" for n in range(20)), "/x"]}
+    server.seed(store, sizes)
+    names = {key.split("/")[1] for key in sizes}
+    mount = new_host().configure(memory="32MiB").start().mount(store, *mode)
+    with open(mount / "d/unsent", "wb") as unsent:
+        unsent.write(b"1")
+        assert sorted(os.listdir(mount / "d")) == sorted(names | {"unsent"})
+    (mount / "d/unsent").unlink()
+    plain = {it.name: it.stat().st_size for it in os.scandir(mount / "d") if it.name not in folders}
+    assert plain == {name: sizes[f"d/{name}"] for name in names - set(folders)}
+    assert [name for name in folders if not stat.S_ISDIR((mount / "d" / name).stat().st_mode)] == []
+    with fails_with(ENOTEMPTY):
+        (mount / "d").rmdir()
+    assert "`memory`" in mount.host.run("cache", "warm", "/mnt/data/d", status=1).stderr

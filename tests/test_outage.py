@@ -3,9 +3,7 @@
 import contextlib
 import os
 import signal
-import socket
 import subprocess
-import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from errno import EIO
@@ -13,52 +11,9 @@ from errno import EIO
 import pytest
 
 from harness import MIB, Account, Container, append, eventually, fails_with, noise
+from harness.link import Link
 
 BOUND_SECONDS = 120
-
-
-class Link:
-    """A relay to the test server that can be cut: it then refuses connections, or takes them and says nothing."""
-
-    def __init__(self, target):
-        self.target, self.port, self.sockets, self.is_silent = target, 0, [], False
-        self.listen()
-
-    def listen(self):
-        listener = socket.create_server(("127.0.0.1", self.port), backlog=1024)
-        self.port = listener.getsockname()[1]
-        self.sockets.append(listener)
-        threading.Thread(target=self.accept, args=[listener], daemon=True).start()
-
-    def accept(self, listener):
-        with contextlib.suppress(OSError):
-            while True:
-                ends = [listener.accept()[0], socket.create_connection(("127.0.0.1", self.target))]
-                self.sockets += ends
-                for pair in (ends, ends[::-1]):
-                    threading.Thread(target=self.carry, args=pair, daemon=True).start()
-
-    def carry(self, source, destination):
-        with contextlib.suppress(OSError):
-            while data := source.recv(MIB):
-                if not self.is_silent:
-                    destination.sendall(data)
-            destination.shutdown(socket.SHUT_RDWR)
-
-    def close(self):
-        while self.sockets:
-            with self.sockets.pop(0) as end, contextlib.suppress(OSError):
-                end.shutdown(socket.SHUT_RDWR)
-
-    def cut(self, silently):
-        self.is_silent = silently
-        if not silently:
-            self.close()
-
-    def mend(self):
-        self.close()
-        self.is_silent = False
-        self.listen()
 
 
 CALLS = {

@@ -1,5 +1,6 @@
 """Read-only S3 sources, against moto with its signature checks on."""
 
+import contextlib
 import errno
 import os
 import subprocess
@@ -7,6 +8,7 @@ import subprocess
 import pytest
 
 from harness import MIB, fails_with, noise, tree
+from harness.link import Link
 from harness.support import TOOLS, install
 from signing_in import options
 
@@ -80,3 +82,17 @@ def test_each_refusal_names_its_cause(host, s3):
         ("s3://absent", {}, "does not exist"),
     ]:
         assert cause in host.run("mount", source, "/mnt/data", *options(s3 | change), status=1).stderr
+
+
+@pytest.mark.long
+def test_health_follows_the_service(host, s3):
+    with contextlib.closing(Link(int(s3["fs.s3a.endpoint"].rpartition(":")[2]))) as link:
+        relayed = s3 | {"fs.s3a.endpoint": f"http://127.0.0.1:{link.port}"}
+        host.run("mount", "s3a://bucket/in", "/mnt/data", "--freshness", "0s", *options(relayed))
+        link.cut(silently=False)
+        with fails_with(errno.EIO):
+            os.listdir(host.root / "mnt/data")
+        assert host.json("status")["mounts"][0]["health"] == "unreachable"
+        link.mend()
+        assert os.listdir(host.root / "mnt/data")
+        assert host.json("status")["mounts"][0]["health"] == "ok"

@@ -7,7 +7,7 @@ from errno import EFBIG, ENAMETOOLONG
 
 import pytest
 
-from harness import GIB, KIB, MIB, doomed, fails_with, patch, seeded, sh
+from harness import GIB, KIB, MIB, doomed, fails_with, patch, seeded
 from harness.azurite import run_azurite
 from test_limits import disk_use
 
@@ -58,7 +58,10 @@ def test_a_million_files(server, small, flat, scaled, per_folder):
     for at in range(0, len(names), 100_000):
         server.seed(flat, dict.fromkeys(names[at : at + 100_000], 1000))
     mount = small().mount(flat)
-    assert sorted(sh("find . -type f -size 1000c -printf '%P\\n'", mount.path).split()) == sorted(names)
+    found = [
+        (f"{folder.name}/{it.name}", it.stat().st_size) for folder in mount.path.iterdir() for it in os.scandir(folder)
+    ]
+    assert sorted(found) == sorted((name, 1000) for name in names)
     assert all((mount / name).read_bytes() == seeded(name, 0, 1000) for name in names[::997])
 
 

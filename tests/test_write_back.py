@@ -3,10 +3,11 @@
 import os
 import time
 from concurrent.futures import ThreadPoolExecutor
+from errno import EIO
 
 import pytest
 
-from harness import MIB, append, eventually, noise, rename_no_replace, sh, tree
+from harness import MIB, append, eventually, fails_with, noise, rename_no_replace, sh, tree
 
 
 @pytest.fixture
@@ -241,3 +242,19 @@ def test_a_file_that_returns_to_its_name_over_a_new_one_meets_no_conflict(server
         (mount / "b").rename(mount / "a")
     (mount / "a").write_bytes(b"second")
     assert mount.settle().files() == {"a": b"second"}
+
+
+@pytest.mark.long
+@pytest.mark.timeout(900)
+def test_a_full_log_refuses_new_work_and_keeps_what_is_open(server, host, flat, mode):
+    flat.put("open", b"old")
+    mount = host.mount(flat, *mode, "--freshness", "1h")
+    os.listdir(mount.path)
+    with open(mount / "open", "r+b", buffering=0) as file:
+        server.fail("busy", writes=True, times=10**8)
+        with fails_with(EIO):
+            for n in range(60_000):
+                (mount / f"d{n}").mkdir()
+        file.write(b"new")
+    server.heal()
+    assert eventually(lambda: flat.get("open") == b"new", 300)

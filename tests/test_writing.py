@@ -275,3 +275,19 @@ def test_locks_bind_the_processes_of_one_host(host, flat):
             for held, status in ((fcntl.LOCK_EX, 1), (fcntl.LOCK_UN, 0)):
                 getattr(fcntl, lock)(file, held)
                 assert subprocess.run([sys.executable, "-c", script], cwd=mount.path).returncode == status
+
+
+def test_the_source_of_a_copy_outlasts_its_commit(server, host, flat):
+    server.seed(flat, {"source": 9 * MIB})
+    mount = host.mount(flat)
+    server.fail("stall", writes=True, path="copy")
+    with ThreadPoolExecutor() as pool:
+        try:
+            copying = pool.submit(sh, "cp source copy", mount.path)
+            assert eventually(lambda: server.faults_left() == 0)
+            removing = pool.submit((mount / "source").unlink)
+            assert not eventually(removing.done, 0.5)
+        finally:
+            server.heal()
+        copying.result(), removing.result()
+    assert flat.files() == {"copy": seeded("source", 0, 9 * MIB)}

@@ -15,7 +15,7 @@ use super::processes::{MountId, writes_to};
 use super::spin::Spinner;
 use crate::error::{ErrorKind, Result};
 use crate::host::is_kernel_at_least;
-use crate::vfs::{Entry, HandleId, NAME_MAX, Opening, Vfs, XattrMode};
+use crate::vfs::{Entry, HandleId, Listed, NAME_MAX, Opening, Vfs, XattrMode};
 
 /// What `statfs` reports as free: a container has no size, and installers refuse a small one.
 const FREE_BLOCKS: u64 = (1 << 50) / 4096;
@@ -400,16 +400,7 @@ impl Filesystem for Adapter {
             on("readdir", ino),
             async move { vfs.prepare_reading(fh.0, offset).await },
             move |ready| {
-                let add = |name: &str, entry: &Entry, next| {
-                    reply.add_with_ttls(
-                        next,
-                        name,
-                        &entry.stat_lasts,
-                        &entry.name_lasts,
-                        &attr(&entry.stat),
-                        Generation(0),
-                    )
-                };
+                let add = |name: &str, listed: Listed, next| convert::listed(&mut reply, name, listed, next);
                 match ready.and_then(|()| {
                     reader.read_folder(fh.0, offset, add).map_err(|error| errno(&reader, on("readdir", ino), &error))
                 }) {

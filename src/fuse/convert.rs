@@ -4,12 +4,12 @@ use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
 
 use fuser::{
-    Errno, FileAttr, FileType, Generation, INodeNo, Mode, OpenFlags, Owner, ReplyAttr, ReplyEmpty, ReplyEntry,
-    ReplyXattr, SetAttr, TimeOrNow,
+    Errno, FileAttr, FileType, Generation, INodeNo, Mode, OpenFlags, Owner, ReplyAttr, ReplyDirectoryPlus, ReplyEmpty,
+    ReplyEntry, ReplyXattr, SetAttr, TimeOrNow,
 };
 
 use crate::error::{ErrorKind, Result};
-use crate::vfs::{Changes, Creator, Entry, Kind, NAME_MAX, Opening, Stat, Time};
+use crate::vfs::{Changes, Creator, Entry, Kind, Listed, NAME_MAX, Opening, Stat, Time};
 
 /// Programs size their buffers by this. Large writes are much quicker, but a large first read would
 /// hide that a program wants only a header.
@@ -91,6 +91,16 @@ pub fn entry(reply: ReplyEntry) -> impl FnOnce(Result<Entry, Errno>) {
     |outcome| match outcome {
         Ok(entry) => reply.entry_with_ttls(&entry.stat_lasts, &entry.name_lasts, &attr(&entry.stat), Generation(0)),
         Err(errno) => reply.error(errno),
+    }
+}
+
+/// Whether the reply was too full for it.
+pub fn listed(reply: &mut ReplyDirectoryPlus, name: &str, listed: Listed, next: u64) -> bool {
+    match listed {
+        Listed::Whole(entry) => {
+            reply.add_with_ttls(next, name, &entry.stat_lasts, &entry.name_lasts, &attr(&entry.stat), Generation(0))
+        }
+        Listed::Bare(ino, kind) => reply.add_without_attr(INodeNo(ino), next, file_type(kind), name),
     }
 }
 

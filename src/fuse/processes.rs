@@ -1,5 +1,6 @@
 //! What `/proc` says about the process behind a request.
 
+use std::cell::Cell;
 use std::ffi::CStr;
 use std::fs;
 use std::io::{self, Read};
@@ -13,6 +14,8 @@ use crate::host::device_at;
 
 /// A process with more descriptors than this is not searched to the end.
 const MOST_DESCRIPTORS: usize = 1024;
+/// Nor is one that writes this many other files of the mount, as each of their closes would search again.
+const MOST_OTHER_FILES: usize = 64;
 
 /// A mount as `/proc` names it.
 pub struct MountId {
@@ -54,6 +57,7 @@ pub fn writes_to(pid: u32, mount: &MountId, ino: u64) -> bool {
     let Ok(folder) = open(format!("/proc/{pid}/fd"), OFlags::DIRECTORY | OFlags::CLOEXEC, Mode::empty()) else {
         return false;
     };
+    let other_files = Cell::new(0);
     let is_writer = |name: &CStr| {
         // The mode of a link shows how its descriptor was opened.
         let link = statat(&folder, Some(name).filter(|name| name.to_bytes()[0] != b'.')?, AtFlags::SYMLINK_NOFOLLOW);
@@ -62,11 +66,14 @@ pub fn writes_to(pid: u32, mount: &MountId, ino: u64) -> bool {
         let path = format!("/proc/{pid}/fdinfo/{}", name.to_str().ok()?);
         let len = fs::File::open(path).ok()?.read(&mut info).ok()?;
         let info = str::from_utf8(&info[..len]).ok()?;
+        other_files.update(|count| count + usize::from(field(info, "mnt_id") == Some(&mount.id)));
         Some(field(info, "ino")?.parse() == Ok(ino) && mount.is_known_as(field(info, "mnt_id")?, pid))
     };
     let mut buffer = [MaybeUninit::uninit(); 4096];
     let mut descriptors = RawDir::new(&folder, &mut buffer);
-    let mut found = (0..MOST_DESCRIPTORS).map_while(|_| Some(is_writer(descriptors.next()?.ok()?.file_name())));
+    let mut found = (0..MOST_DESCRIPTORS)
+        .take_while(|_| other_files.get() < MOST_OTHER_FILES)
+        .map_while(|_| Some(is_writer(descriptors.next()?.ok()?.file_name())));
     found.any(|writes| writes == Some(true))
 }
 

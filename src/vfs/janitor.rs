@@ -4,36 +4,46 @@ use std::sync::Weak;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
-use super::node::{Ino, Place};
+use super::node::{Folder, Place};
 use super::tree::Tree;
 use super::{Invalidation, Vfs};
 
 const TICK: Duration = Duration::from_millis(500);
-/// The share of the memory budget that one node stands for, with room for long names and for growth between ticks.
-const BUDGET_PER_NODE: u64 = 1200;
+/// While nodes come or go near their limit. A walk adds thousands in this time.
+const QUICK_TICK: Duration = Duration::from_millis(25);
 /// This many nodes are kept however long they go unused.
 const FEW_NODES: usize = 10_000;
 const IDLE_AFTER: Duration = Duration::from_secs(30);
-/// Even when memory is short, a folder used this lately stays.
-const IN_USE_FOR: Duration = Duration::from_secs(1);
+/// Even when memory is short, a folder used this lately stays. A large one, which is slow to list again, stays longer.
+const IN_USE_FOR: Duration = Duration::from_millis(50);
+const LARGE_IN_USE_FOR: Duration = Duration::from_secs(1);
 
 pub async fn run(vfs: Weak<Vfs>) {
-    let mut counted = 0;
+    let (mut counted, mut pause, mut last_tidied) = (0, TICK, Instant::now());
     let Some(shared) = vfs.upgrade().map(|vfs| vfs.shared.clone()) else { return };
     loop {
-        tokio::time::sleep(TICK).await;
-        let nodes = vfs.upgrade().map(|vfs| vfs.tidy());
-        shared.nodes.fetch_add(nodes.unwrap_or(0), Relaxed);
-        shared.nodes.fetch_sub(std::mem::replace(&mut counted, nodes.unwrap_or(0)), Relaxed);
-        if nodes.is_none() {
-            return;
+        tokio::time::sleep(pause).await;
+        let Some(vfs) = vfs.upgrade() else { break };
+        if last_tidied.elapsed() >= TICK {
+            vfs.tidy();
+            last_tidied = Instant::now();
         }
+        let (nodes, held) = vfs.shed_nodes();
+        let all = shared.nodes.fetch_add(nodes, Relaxed) + nodes;
+        shared.nodes.fetch_sub(counted, Relaxed);
+        let is_near_limit = all - counted > shared.most_nodes() / 2;
+        pause = if is_near_limit && (nodes != counted || !held.is_empty()) { QUICK_TICK } else { TICK };
+        counted = nodes;
+        let told = vfs.invalidate(held);
+        drop(vfs);
+        // A folder's lock may be held for as long as the service is away.
+        let _ = tokio::time::timeout(TICK, told).await;
     }
+    shared.nodes.fetch_sub(counted, Relaxed);
 }
 
 impl Vfs {
-    /// Returns how many nodes are left.
-    fn tidy(&self) -> usize {
+    fn tidy(&self) {
         self.reader.tidy();
         self.log.spools.tidy();
         let state = &mut *self.state.lock();
@@ -42,36 +52,56 @@ impl Vfs {
         state.sweeps.tidy();
         let unread = state.sweeps.shuffle.tidy();
         self.reader.credit().lose_bet(unread);
+    }
 
+    /// Returns how many nodes are left, and the names that the kernel is to let go of.
+    fn shed_nodes(&self) -> (usize, Vec<Invalidation>) {
+        let state = &mut *self.state.lock();
         let (all, own) = (self.shared.nodes.load(Relaxed), state.tree.nodes.len());
-        let most = (self.shared.memory_bytes / BUDGET_PER_NODE) as usize;
-        let is_short = all.max(own) > most;
-        if own > FEW_NODES && (is_short || state.last_pruned.elapsed() > IDLE_AFTER / 4) {
-            state.last_pruned = Instant::now();
-            let (unused_for, keep) = if is_short { (IN_USE_FOR, own * 3 / 4) } else { (IDLE_AFTER, FEW_NODES) };
-            drop(self.invalidate(prune(&mut state.tree, unused_for, own - keep)));
+        let is_short = all.max(own) > self.shared.most_nodes() && state.last_pruned.elapsed() > state.rest_from_pruning;
+        if own <= FEW_NODES || !(is_short || state.last_pruned.elapsed() > IDLE_AFTER / 4) {
+            return (own, Vec::new());
         }
-        state.tree.nodes.len()
+        let unused_for = |size| match size > own / 8 {
+            _ if !is_short => IDLE_AFTER,
+            true => LARGE_IN_USE_FOR,
+            false => IN_USE_FOR,
+        };
+        let held = prune(&mut state.tree, unused_for, if is_short { own / 2 } else { own - FEW_NODES });
+        let left = state.tree.nodes.len();
+        // Looking through every node in vain is not worth repeating soon.
+        state.rest_from_pruning = if left + FEW_NODES / 10 > own + held.len() { TICK } else { Duration::ZERO };
+        state.last_pruned = Instant::now();
+        (left, held)
     }
 }
 
 /// Empties the folders that were used longest ago of about `wanted` nodes. Returns the names that the
 /// kernel holds on to: once it has forgotten them, the next round drops those too.
-fn prune(tree: &mut Tree, unused_for: Duration, wanted: usize) -> Vec<Invalidation> {
-    let is_unused = |used: Option<Instant>| used.is_none_or(|used| used.elapsed() > unused_for);
+fn prune(tree: &mut Tree, unused_for: impl Fn(usize) -> Duration, wanted: usize) -> Vec<Invalidation> {
+    let is_unused =
+        |folder: &Folder| folder.last_used.is_none_or(|used| used.elapsed() > unused_for(folder.children.len()));
     let folders = tree.nodes.iter().filter_map(|(&ino, node)| Some((node.folder.as_ref()?, ino)));
-    let idle =
-        folders.filter(|(folder, _)| folder.handles == 0 && folder.flight.is_none() && is_unused(folder.last_used));
-    let mut idle: Vec<(Option<Instant>, Ino)> = idle.map(|(folder, ino)| (folder.last_used, ino)).collect();
+    let idle = folders.filter(|(folder, _)| {
+        folder.flight.is_none() && (folder.is_too_large || (folder.handles == 0 && is_unused(folder)))
+    });
+    // What was listed ahead of a walk is about to be used.
+    let mut idle: Vec<_> = idle.map(|(folder, ino)| (folder.listed_ahead > 0, folder.last_used, ino)).collect();
     idle.sort_unstable();
     let (mut held, mut dropped) = (Vec::new(), 0);
-    for (_, parent) in idle {
+    for (.., parent) in idle {
         if dropped + held.len() >= wanted {
             break;
         }
-        for ino in
-            tree.folder(parent).map(|folder| Vec::from_iter(folder.children.values().copied())).unwrap_or_default()
-        {
+        // Of a folder that is read in pages, the last names are the ones in use.
+        let some = |folder: &Folder| {
+            Vec::from_iter(folder.children.values().copied().take(if folder.is_too_large {
+                wanted
+            } else {
+                usize::MAX
+            }))
+        };
+        for ino in tree.folder(parent).map(some).unwrap_or_default() {
             let Ok(node) = tree.node(ino) else { continue };
             let is_bare =
                 node.folder.as_ref().is_none_or(|folder| folder.children.is_empty() && folder.flight.is_none());

@@ -88,7 +88,7 @@ impl Vfs {
         page
     }
 
-    /// Returns once the folder's children are all that there was at `cutoff` or later.
+    /// Returns once the folder's children are all that there was at `cutoff` or later. `TooLarge` if they do not fit.
     pub(super) async fn ensure_listed(self: &Arc<Self>, ino: Ino, cutoff: Option<Instant>) -> Result<()> {
         let cutoff = if self.state.lock().tree.is_in_work_folder(ino) { Some(Instant::now()) } else { cutoff };
         loop {
@@ -151,6 +151,7 @@ impl Vfs {
         let mut intake = Intake::new(ino, &inquiry.key, inquiry.asked);
         let mut may_split = self.store().capabilities().seeks_in_listings && self.reader.speculates();
         let (mut splitter, first) = Splitter::new(&intake.prefix, may_split, most);
+        splitter.limit_shards(self.shared.most_pages());
         let fetch = |shard: Shard| async move { (self.list_page(&shard.request).await, shard) };
         let (mut pages, mut count) = (FuturesUnordered::from_iter([fetch(first)]), 0);
         while let Some((page, shard)) = pages.next().await {
@@ -169,6 +170,15 @@ impl Vfs {
             }
             intake.add(tree, self.store(), page.entries, false);
             pages.extend(next.into_iter().map(fetch));
+            let (folder, largest) = (tree.folder_mut(ino)?, self.shared.largest_listing());
+            folder.is_too_large = folder.children.len() > largest && !pages.is_empty();
+            if folder.is_too_large {
+                let problem = format!(
+                    "{:?} has over {largest} entries, which is more than `memory` allows at once; raise that in mounts.toml",
+                    inquiry.key
+                );
+                return Err(ErrorKind::TooLarge.because(problem));
+            }
             if count >= most && !pages.is_empty() {
                 tree.folder_mut(ino)?.size_hint = Some(4 * count);
                 return Ok(Vec::new());

@@ -165,7 +165,7 @@ impl Vfs {
         folder.last_used = Some(now);
         let (misses, size) = (folder.misses.round() as usize, folder.size_hint);
         // A small folder's listing costs no more than the two requests that a new name would.
-        let is_due = misses >= size.map_or(2, |size| 1 + size / ENTRIES_PER_MISS);
+        let is_due = !folder.is_too_large && misses >= size.map_or(2, |size| 1 + size / ENTRIES_PER_MISS);
         let flight = match folder.flight.clone() {
             None if is_due && self.lists_for_lookups() => {
                 let most = (misses * ENTRIES_RISKED_PER_MISS).max(2 * size.unwrap_or(0));

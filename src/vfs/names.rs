@@ -198,7 +198,8 @@ impl Vfs {
     pub async fn remove_folder(self: &Arc<Self>, parent: Ino, name: &str) -> Result<()> {
         let ino = self.state.lock().tree.child(parent, name).ok_or_else(stale)?;
         if self.options.write_back {
-            self.ensure_listed(ino, self.cutoff()).await?;
+            let listed = self.ensure_listed(ino, self.cutoff()).await;
+            listed.map_err(|error| if error.kind == ErrorKind::TooLarge { not_empty() } else { error })?;
         }
         let _claim = self.claim(|tree| Ok(vec![tree.key(ino)?])).await?;
         self.remove_claimed_folder(ino, self.urgency()).await

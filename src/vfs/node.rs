@@ -81,6 +81,8 @@ pub struct Folder {
     pub flight: Option<Arc<Flight>>,
     /// About how many entries it has.
     pub size_hint: Option<usize>,
+    /// Its listing would not fit in memory, so only some of its children are ever known.
+    pub is_too_large: bool,
     /// Recent lookups that needed a request.
     pub misses: f32,
     pub last_miss: Option<Instant>,

@@ -5,7 +5,7 @@ use std::time::Instant;
 use super::NAME_MAX;
 use super::node::{Ino, Node, Place};
 use super::tree::{Tree, join};
-use crate::store::{Listed, Object, ObjectKind, Store};
+use crate::store::{Listed, Object, ObjectKind, Store, prefix};
 
 const MOST_ABSENT_NAMES: usize = 4096;
 
@@ -95,7 +95,7 @@ pub struct Intake {
     /// The folder's key with its slash.
     pub prefix: String,
     asked: Instant,
-    /// Blobs whose name is a known folder's. The folder wins if it turns up on any page.
+    /// Blobs whose name is a known folder's, or may be one's on the next page. The folder wins if it turns up on any page.
     contested: Vec<(Ino, String, Object)>,
     /// The folders beneath that the pages have reached into.
     entered: Vec<(Ino, String)>,
@@ -103,11 +103,12 @@ pub struct Intake {
 
 impl Intake {
     pub fn new(folder: Ino, key: &str, asked: Instant) -> Self {
-        let prefix = if key.is_empty() { String::new() } else { format!("{key}/") };
-        Intake { folder, prefix, asked, contested: Vec::new(), entered: Vec::new() }
+        Intake { folder, prefix: prefix(key), asked, contested: Vec::new(), entered: Vec::new() }
     }
 
     pub fn add(&mut self, tree: &mut Tree, store: &dyn Store, entries: Vec<Listed>, is_recursive: bool) {
+        let end = entries.iter().map(|listed| &listed.key).max().cloned().unwrap_or_default();
+        let may_be_contested_later = |key: &str| end.strip_prefix(key).is_some_and(|rest| rest < "/");
         // Neighbours share their folder.
         let mut last = (self.prefix.clone(), Some(self.folder));
         for Listed { key, object } in
@@ -126,7 +127,9 @@ impl Intake {
             } else if object.kind == ObjectKind::Folder {
                 let folder = tree.observe(parent, name, &key, object.into(), self.asked);
                 self.entered.extend(folder.filter(|_| is_recursive).map(|folder| (folder, format!("{key}/"))));
-            } else if tree.child(parent, name).is_some_and(|known| tree.folder(known).is_ok()) {
+            } else if may_be_contested_later(&key)
+                || tree.child(parent, name).is_some_and(|known| tree.folder(known).is_ok())
+            {
                 self.contested.push((parent, key, object));
             } else {
                 tree.observe(parent, name, &key, object.into(), self.asked);
@@ -150,6 +153,16 @@ impl Intake {
             }
         }
         Some(folder)
+    }
+
+    /// Ends a page whose entries are needed before the next is read. That one corrects them if need be.
+    pub fn finish_page(self, tree: &mut Tree) {
+        for (parent, key, object) in self.contested {
+            let name = key.rsplit('/').next().unwrap_or(&key);
+            if tree.child(parent, name).is_none() {
+                tree.observe(parent, name, &key, Sighting::File(object), self.asked);
+            }
+        }
     }
 
     /// Ends a listing that has been read whole, or up to the key `cut_at`. Returns the folders that it covers.
@@ -193,4 +206,22 @@ fn complete(tree: &mut Tree, ino: Ino, key: &str, asked: Instant) -> Option<()> 
 /// Whether a path could name this blob, and no other.
 pub fn can_show(store: &dyn Store, key: &str, name: &str) -> bool {
     !matches!(name, "" | "." | "..") && name.len() <= NAME_MAX && !name.contains('\0') && store.check_key(key).is_ok()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::super::node::ROOT;
+    use super::*;
+
+    #[test]
+    fn a_slow_answer_removes_no_folder_above_a_change_that_overtook_it() {
+        let mut tree = Tree::default();
+        let folder = tree.observe(ROOT, "a", "a", Sighting::Folder(None), Instant::now());
+        let asked = tree.overlay.begin_inquiry();
+        tree.overlay.begin_change("a/b/c", false);
+        tree.overlay.end_change("a/b/c", false);
+        assert_eq!(tree.observe(ROOT, "a", "a", Sighting::Nothing, asked), folder);
+        let asked = Instant::now() + std::time::Duration::from_millis(1);
+        assert_eq!(tree.observe(ROOT, "a", "a", Sighting::Nothing, asked), None);
+    }
 }

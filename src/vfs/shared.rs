@@ -19,6 +19,10 @@ use crate::write::{IdleJournal, Label, UploadMemory, limit_gathering};
 
 /// The program itself, and the buffers of its connections.
 const OVERHEAD: u64 = 48 * MIB;
+/// The share of the memory budget that one node stands for, with room for long names and for growth between prunings.
+const BUDGET_PER_NODE: u64 = 1200;
+const BYTES_PER_ENTRY: u64 = 420;
+const BUDGET_PER_PAGE: u64 = 16 * MIB;
 const TRIM_EVERY: Duration = Duration::from_secs(2);
 
 #[derive(Clone, Debug)]
@@ -65,6 +69,20 @@ impl Shared {
         });
         tokio::spawn(trim_memory(Arc::downgrade(&shared)));
         Ok(shared)
+    }
+
+    pub(super) fn most_nodes(&self) -> usize {
+        (self.memory_bytes / BUDGET_PER_NODE) as usize
+    }
+
+    /// The most entries of one folder that are held at once. They may use the memory that other work leaves.
+    pub(super) fn largest_listing(&self) -> usize {
+        (self.memory_bytes.saturating_sub(OVERHEAD).max(self.memory_bytes / 4) / BYTES_PER_ENTRY) as usize
+    }
+
+    /// How many pages of listings may be on their way at once, for one folder or one walk.
+    pub(super) fn most_pages(&self) -> usize {
+        (self.memory_bytes / BUDGET_PER_PAGE).max(2) as usize
     }
 
     pub fn cache_status(&self) -> cache::Status {

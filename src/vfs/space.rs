@@ -136,8 +136,13 @@ impl Vfs {
                 .collect()
         };
         let is_affected = |origin: &Origin| matches!(origin, Origin::Borrowed { blob, .. } if keys.iter().any(|key| is_within(&blob.key, key)));
-        for file in borrowers.iter().filter(|file| file.is_dirty()) {
-            self.fetch_pieces(file, u64::MAX, is_affected).await?;
+        for file in borrowers {
+            if file.is_dirty() {
+                self.fetch_pieces(&file, u64::MAX, is_affected).await?;
+            } else if file.view(0..u64::MAX).1.is_some_and(|content| content.bytes_where(is_affected) > 0) {
+                // Its commit is copying them now.
+                file.tracked.steady().await;
+            }
         }
         Ok(())
     }

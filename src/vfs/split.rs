@@ -26,6 +26,7 @@ pub struct Shard {
 pub struct Splitter {
     prefix: String,
     may_split: bool,
+    most_shards: usize,
     /// For each position in a name, the ASCII characters seen there.
     seen: Vec<u128>,
     /// The entries listed so far.
@@ -40,7 +41,14 @@ impl Splitter {
     pub fn new(prefix: &str, may_split: bool, most: usize) -> (Self, Shard) {
         let limit = if may_split { Some(FIRST_PAGE.min(most)) } else { (most < 5000).then_some(most) };
         let request = ListRequest { prefix: prefix.to_owned(), limit, ..ListRequest::default() };
-        (Splitter { prefix: prefix.to_owned(), may_split, seen: Vec::new(), count: 0 }, Shard { request, until: None })
+        (
+            Splitter { prefix: prefix.to_owned(), may_split, most_shards: MOST_SHARDS, seen: Vec::new(), count: 0 },
+            Shard { request, until: None },
+        )
+    }
+
+    pub fn limit_shards(&mut self, most: usize) {
+        self.most_shards = MOST_SHARDS.min(most);
     }
 
     /// What to ask after `page` of `shard`, while `others` are in flight.
@@ -64,7 +72,7 @@ impl Splitter {
         let estimate = width / per_entry;
 
         // No more shards than the entries so far give reason for.
-        let free = MOST_SHARDS.min(2 + self.count / 100).saturating_sub(others + 1);
+        let free = self.most_shards.min(2 + self.count / 100).saturating_sub(others + 1);
         let cuts = free.min((estimate / SMALLEST_SHARD) as usize / 2 * 2).min(8);
         let offsets = (1..=cuts).map(|n| match estimate > MOST_PLAUSIBLE {
             true => per_entry * SMALLEST_SHARD * 3f64.powi(n as i32 - 1),

@@ -250,7 +250,7 @@ impl Vfs {
         let most = 250 * (sweep.known.len() + 1);
         let flight = match tree.folder(folder) {
             Ok(known) if known.flight.is_some() => known.flight.clone(),
-            Ok(known) if known.size_hint.is_none_or(|size| size < most) && self.may_list() => {
+            Ok(known) if !known.is_too_large && known.size_hint.is_none_or(|size| size < most) && self.may_list() => {
                 self.start_listing(tree, folder, Scope::AtMost(most))
             }
             _ => None,

@@ -74,7 +74,9 @@ impl Vfs {
         (folder.last_walked, walk.position) = (Some(now), key);
         walk.unvisited = walk.unvisited.saturating_sub(cost);
         walk.reach = match age {
-            Some(age) if age < freshness / 4 => FURTHEST_REACH.min(walk.reach + 2 * cost),
+            Some(age) if age < freshness / 4 => {
+                FURTHEST_REACH.min(self.shared.most_nodes() / 4).min(walk.reach + 2 * cost)
+            }
             Some(age) if age < freshness * 3 / 4 => walk.reach,
             _ => walk.reach.saturating_sub(4 * cost).max(PAGE),
         };
@@ -85,14 +87,16 @@ impl Vfs {
     }
 
     fn list_ahead(self: &Arc<Self>, tree: &mut Tree, walk: &mut Walk) {
-        while walk.in_flight < MOST_IN_FLIGHT && walk.unvisited + walk.in_flight * walk.usual_page < walk.reach {
+        while walk.in_flight < MOST_IN_FLIGHT.min(self.shared.most_pages())
+            && walk.unvisited + walk.in_flight * walk.usual_page < walk.reach
+        {
             let next = walk.queue.range(walk.position.clone()..).next().or(walk.queue.last_key_value());
             let Some((key, ino)) = next.map(|(key, ino)| (key.clone(), *ino)) else { return };
             walk.queue.remove(&key);
             let Ok(folder) = tree.folder(ino) else { continue };
             let is_behind = folder.last_walked >= walk.began && key != walk.position;
             let is_listed = folder.listed.is_some_and(|listed| listed.elapsed() < self.options.freshness / 2);
-            if is_behind || is_listed || tree.is_in_work_folder(ino) || folder.flight.is_some() {
+            if is_behind || is_listed || folder.is_too_large || tree.is_in_work_folder(ino) || folder.flight.is_some() {
                 continue;
             }
             let Some(flight) = self.start_listing(tree, ino, Scope::Recursive(PAGE)) else { continue };

@@ -119,7 +119,7 @@ impl Queue {
     }
 
     fn beneath(&self, folder: &str) -> impl Iterator<Item = &Vec<Seq>> {
-        let prefix = if folder.is_empty() { String::new() } else { format!("{folder}/") };
+        let prefix = crate::store::prefix(folder);
         self.by_key.range(prefix.clone()..).take_while(move |(key, _)| key.starts_with(&prefix)).map(|(_, seqs)| seqs)
     }
 
