@@ -50,7 +50,8 @@ class Trial:
             self.mount.start()
         # A virtual machine hands idle memory back to its host and refills it six times slower.
         flags = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | mmap.MAP_POPULATE
-        mmap.mmap(-1, min(4 * GIB, self.scaled(4 * GIB)), flags=flags).close()
+        free_memory = os.sysconf("SC_AVPHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+        mmap.mmap(-1, min(self.scaled(4 * GIB), free_memory * 3 // 4), flags=flags).close()
         cpu_before, _ = self.mount.usage()
         with self.store.server.traffic() as traffic:
             start = time.perf_counter()

@@ -4,6 +4,7 @@ import os
 import random
 import shutil
 import stat
+import time
 from errno import EIO, ENOSPC, ENOTEMPTY, ESTALE
 
 import pytest
@@ -145,6 +146,30 @@ def test_a_folder_too_large_for_memory_is_listed_whole_in_pages(server, new_host
     plain = {it.name: it.stat().st_size for it in os.scandir(mount / "d") if it.name not in folders}
     assert plain == {name: sizes[f"d/{name}"] for name in names - set(folders)}
     assert [name for name in folders if not stat.S_ISDIR((mount / "d" / name).stat().st_mode)] == []
+    assert {it.name for it in os.scandir(mount / "d") if it.is_dir()} == set(folders)
     with fails_with(ENOTEMPTY):
         (mount / "d").rmdir()
     assert "`memory`" in mount.host.run("cache", "warm", "/mnt/data/d", status=1).stderr
+
+
+def test_a_listing_that_is_open_while_its_folder_outgrows_memory_or_moves_loses_nothing(server, new_host, lake):
+    server.seed(lake, {f"d/f{n:05}": 1 for n in range(15_000)})
+    mount = new_host().configure(memory="32MiB").start().mount(lake, "--freshness", "0s")
+    with os.scandir(mount / "d") as early, os.scandir(mount / "d") as late:
+        next(early)
+        server.seed(lake, {f"d/g{n:05}": 1 for n in range(15_000)})
+        assert len(os.listdir(mount / "d")) == 30_000
+        time.sleep(1.2)
+        assert sum(1 for _ in early) == 14_999
+        next(late)
+        (mount / "d").rename(mount / "e")
+        with fails_with(ESTALE):
+            list(late)
+
+
+def test_warming_more_files_than_memory_holds_misses_none(server, new_host, flat):
+    server.seed(flat, {f"t{t}/d{d}/f{n}": int(n == 0) for t in range(10) for d in range(20) for n in range(300)})
+    host = new_host().configure(memory="32MiB").start()
+    host.mount(flat)
+    host.run("cache", "warm", "/mnt/data")
+    assert host.json("cache", "status")["entries"] == 200

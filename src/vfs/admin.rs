@@ -9,7 +9,8 @@ use futures_util::{StreamExt, TryStreamExt, stream};
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 
-use super::node::Ino;
+use super::node::{Ino, Node};
+use super::tree::Tree;
 use super::{Invalidation, Vfs};
 use crate::cache::LARGEST_EXTENT;
 use crate::error::{Error, ErrorKind, Incident, Result};
@@ -148,34 +149,54 @@ impl Vfs {
         self.invalidate(names).await;
     }
 
-    /// The files at or beneath a node, until there are `most`, by listings no older than `cutoff`.
-    pub(super) async fn files_under(
+    /// What `take` makes of the files at or beneath `key`, until there are `most`, by listings no older than `cutoff`.
+    /// It holds on to no node, as any may be dropped while it waits.
+    pub(super) async fn files_under<T>(
         self: &Arc<Self>,
-        ino: Ino,
-        cutoff: Option<Instant>,
-        most: usize,
-    ) -> Result<Vec<Ino>> {
-        let (mut files, mut level) = (Vec::new(), vec![ino]);
+        key: String,
+        (cutoff, most): (Option<Instant>, usize),
+        take: fn(&Self, &Tree, Ino) -> Option<T>,
+    ) -> Result<Vec<T>> {
+        let (mut files, mut level) = (Vec::new(), vec![key]);
         while !level.is_empty() && files.len() < most {
-            let children = |ino: Ino| async move {
-                if self.state.lock().tree.folder(ino).is_err() {
-                    return Ok((Some(ino), Vec::new()));
+            let visit = |key: String| async move {
+                loop {
+                    let ino = self.resolve(&key).await?;
+                    let is_folder = self.state.lock().tree.node(ino).map(Node::is_folder);
+                    if is_folder == Ok(true) {
+                        self.ensure_listed(ino, cutoff).await?;
+                    }
+                    let tree = &self.state.lock().tree;
+                    let children: Vec<Ino> = match tree.node(ino).map(|node| &node.folder) {
+                        Ok(None) => vec![ino],
+                        Ok(Some(folder)) if folder.listed.is_some() => folder.children.values().copied().collect(),
+                        _ => continue,
+                    };
+                    let (folders, files): (Vec<_>, Vec<_>) =
+                        children.into_iter().partition(|&child| tree.folder(child).is_ok());
+                    let files: Vec<T> = files.into_iter().filter_map(|file| take(self, tree, file)).collect();
+                    return Result::<_>::Ok((
+                        files,
+                        Vec::from_iter(folders.into_iter().map(|folder| tree.last_key(folder))),
+                    ));
                 }
-                self.ensure_listed(ino, cutoff).await?;
-                self.state.lock().tree.folder(ino).map(|folder| (None, folder.children.values().copied().collect()))
             };
-            let found: Vec<_> = stream::iter(level).map(children).buffered(LISTINGS_IN_FLIGHT).try_collect().await?;
-            files.extend(found.iter().filter_map(|(file, _)| *file));
-            level = found.into_iter().flat_map(|(_, children)| children).collect();
+            let in_flight = LISTINGS_IN_FLIGHT.min(2 * self.shared.most_pages());
+            let found: Vec<_> =
+                stream::iter(std::mem::take(&mut level)).map(visit).buffered(in_flight).try_collect().await?;
+            for (own, subfolders) in found {
+                files.extend(own);
+                level.extend(subfolders);
+            }
         }
         Ok(files)
     }
 
     async fn blobs_under(self: &Arc<Self>, key: &str) -> Result<Vec<(Ino, Arc<Blob>)>> {
-        let files = self.files_under(self.resolve(key).await?, self.cutoff(), usize::MAX).await?;
-        let tree = &self.state.lock().tree;
-        let blob = |ino| Some((ino, self.reader.blob(tree.key(ino).ok()?, tree.node(ino).ok()?.object.clone()?)));
-        Ok(files.into_iter().filter_map(blob).collect())
+        let blob = |vfs: &Self, tree: &Tree, ino| {
+            Some((ino, vfs.reader.blob(tree.key(ino).ok()?, tree.node(ino).ok()?.object.clone()?)))
+        };
+        self.files_under(key.to_owned(), (self.cutoff(), usize::MAX), blob).await
     }
 
     /// Brings all at or beneath `key` into the disk cache, archived blobs aside.

@@ -150,18 +150,19 @@ impl Vfs {
     pub(super) async fn commit(self: &Arc<Self>, ino: Ino, if_closed: bool) -> Result<()> {
         let file = self.enliven(&mut self.state.lock().tree, ino)?.file.clone();
         // It was admitted when it was opened: a full log is no reason to refuse what has been written.
-        let claim = match self.claim_admitted(|tree| Ok(vec![Self::claim_key(tree, ino)?])).await {
-            Err(error) if if_closed => {
-                tracing::error!(path = self.state.lock().tree.last_key(ino), %error, "a closed file was not stored");
-                file.spoil(&error);
-                self.abandon(&mut self.state.lock().tree, ino, &[]);
-                return Err(error);
+        let claim = self.claim_admitted(|tree| Ok(vec![Self::claim_key(tree, ino)?])).await;
+        let key = || self.state.lock().tree.last_key(ino);
+        if let Err(error) = &claim {
+            // While it is open, a later close tries again.
+            if !if_closed || self.enliven(&mut self.state.lock().tree, ino)?.writers > 0 {
+                return Err(error.clone());
             }
-            claim => claim?,
-        };
+            tracing::error!(path = key(), %error, "a closed file was not stored");
+            file.spoil(error);
+        }
         if let Some(failure) = file.spoiled() {
             // Earlier versions that are on their way are sound, and the name must show them.
-            let _ = self.log.drain(&claim.keys[0]).await;
+            let _ = self.log.drain(&claim.as_ref().map_or_else(|_| key(), |claim| claim.keys[0].clone())).await;
             self.abandon(&mut self.state.lock().tree, ino, &[]);
             return Err(failure);
         }

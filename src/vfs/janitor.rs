@@ -83,7 +83,8 @@ fn prune(tree: &mut Tree, unused_for: impl Fn(usize) -> Duration, wanted: usize)
         |folder: &Folder| folder.last_used.is_none_or(|used| used.elapsed() > unused_for(folder.children.len()));
     let folders = tree.nodes.iter().filter_map(|(&ino, node)| Some((node.folder.as_ref()?, ino)));
     let idle = folders.filter(|(folder, _)| {
-        folder.flight.is_none() && (folder.is_too_large || (folder.handles == 0 && is_unused(folder)))
+        folder.flight.is_none()
+            && ((folder.is_too_large && folder.snapshots == 0) || (folder.handles == 0 && is_unused(folder)))
     });
     // What was listed ahead of a walk is about to be used.
     let mut idle: Vec<_> = idle.map(|(folder, ino)| (folder.listed_ahead > 0, folder.last_used, ino)).collect();

@@ -202,7 +202,9 @@ impl Vfs {
             listed.map_err(|error| if error.kind == ErrorKind::TooLarge { not_empty() } else { error })?;
         }
         let _claim = self.claim(|tree| Ok(vec![tree.key(ino)?])).await?;
-        self.remove_claimed_folder(ino, self.urgency()).await
+        // The listing may have been dropped meanwhile, and with it the children.
+        let is_listed = self.state.lock().tree.folder(ino)?.listed.is_some();
+        self.remove_claimed_folder(ino, if is_listed { self.urgency() } else { Urgency::Awaited }).await
     }
 
     pub(super) async fn remove_claimed_folder(self: &Arc<Self>, ino: Ino, urgency: Urgency) -> Result<()> {

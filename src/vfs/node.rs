@@ -95,6 +95,8 @@ pub struct Folder {
     /// What listing it ahead of a walk cost, until the walk gets here.
     pub listed_ahead: usize,
     pub handles: u32,
+    /// The handles that read from a list of its names, and so need every child.
+    pub snapshots: u32,
     /// It has, or has had, a job's work folder in it.
     pub is_job_output: bool,
 }

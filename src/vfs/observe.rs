@@ -108,7 +108,6 @@ impl Intake {
 
     pub fn add(&mut self, tree: &mut Tree, store: &dyn Store, entries: Vec<Listed>, is_recursive: bool) {
         let end = entries.iter().map(|listed| &listed.key).max().cloned().unwrap_or_default();
-        let may_be_contested_later = |key: &str| end.strip_prefix(key).is_some_and(|rest| rest < "/");
         // Neighbours share their folder.
         let mut last = (self.prefix.clone(), Some(self.folder));
         for Listed { key, object } in
@@ -127,7 +126,7 @@ impl Intake {
             } else if object.kind == ObjectKind::Folder {
                 let folder = tree.observe(parent, name, &key, object.into(), self.asked);
                 self.entered.extend(folder.filter(|_| is_recursive).map(|folder| (folder, format!("{key}/"))));
-            } else if may_be_contested_later(&key)
+            } else if may_be_contested_after(&key, &end)
                 || tree.child(parent, name).is_some_and(|known| tree.folder(known).is_ok())
             {
                 self.contested.push((parent, key, object));
@@ -201,6 +200,11 @@ fn complete(tree: &mut Tree, ino: Ino, key: &str, asked: Instant) -> Option<()> 
     (folder.size_hint, folder.misses, folder.hits) = (Some(folder.children.len()), 0.0, 0);
     folder.last_used = Some(Instant::now());
     Some(())
+}
+
+/// Whether `key/` could still follow in a listing that has reached `end`.
+pub fn may_be_contested_after(key: &str, end: &str) -> bool {
+    end.strip_prefix(key).is_some_and(|rest| rest < "/")
 }
 
 /// Whether a path could name this blob, and no other.

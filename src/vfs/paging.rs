@@ -7,22 +7,28 @@ use compact_str::CompactString;
 
 use super::Vfs;
 use super::node::Ino;
-use super::observe::Intake;
+use super::observe::{Intake, may_be_contested_after};
 use super::stat::Kind;
 use super::tree::{Tree, stale};
-use crate::error::Result;
+use crate::error::{ErrorKind, Result};
 use crate::store::ListRequest;
 
 /// Short enough that a page is still fresh when a program asks for its attributes.
 const PAGE: usize = 2000;
+
+type Named = (CompactString, Ino, Kind);
 
 /// The part of the folder that a handle has reached.
 #[derive(Clone, Default)]
 pub struct Window {
     /// How many entries came before these.
     pub first: usize,
-    pub entries: Vec<(CompactString, Ino, Kind)>,
-    marker: Option<String>,
+    /// With the end of the page before, to which a program may seek back.
+    pub entries: Vec<Named>,
+    /// Blobs that a folder on the next page may yet win over.
+    undecided: Vec<Named>,
+    /// A marker holds only for the folder's key at the time.
+    marker: Option<(String, String)>,
     is_last: bool,
     /// Names that were not stored yet at the start, and so came first.
     unsent: HashSet<CompactString>,
@@ -40,7 +46,10 @@ impl Window {
 impl Vfs {
     /// Goes on from `window` to the one that covers `index`.
     pub(super) async fn page_to(self: &Arc<Self>, ino: Ino, window: Option<Window>, index: usize) -> Result<Window> {
-        let mut window = match window.filter(|window| index >= window.first) {
+        let mut window = match window {
+            Some(window) if index < window.first => {
+                return Err(ErrorKind::Invalid.because("a folder this large can be read again only from its start"));
+            }
             Some(window) => window,
             None => self.unsent_window(&self.state.lock().tree, ino),
         };
@@ -61,11 +70,15 @@ impl Vfs {
     async fn turn_page(self: &Arc<Self>, ino: Ino, window: &mut Window) -> Result<()> {
         let inquiry = self.inquire(ino, None).await?;
         let mut intake = Intake::new(ino, &inquiry.key, inquiry.asked);
-        let (prefix, marker) = (intake.prefix.clone(), window.marker.clone());
+        let (prefix, marker) = match window.marker.clone() {
+            Some((prefix, _)) if prefix != intake.prefix => return Err(stale()),
+            marker => (intake.prefix.clone(), marker.map(|(_, marker)| marker)),
+        };
         let request = ListRequest { prefix, marker, limit: Some(PAGE), ..ListRequest::default() };
         let page = self.list_page(&request).await?;
-        let name = |key: &str| Some(CompactString::from(key.strip_prefix(&request.prefix)?.trim_end_matches('/')));
-        let names: Vec<_> = page.entries.iter().filter_map(|listed| name(&listed.key)).collect();
+        let paths = page.entries.iter().filter_map(|listed| listed.key.strip_prefix(&request.prefix));
+        let end = paths.clone().max().map(str::to_owned);
+        let names: Vec<CompactString> = paths.map(|path| path.trim_end_matches('/').into()).collect();
 
         let tree = &mut self.state.lock().tree;
         if !inquiry.is_current(tree) {
@@ -73,19 +86,25 @@ impl Vfs {
         }
         intake.add(tree, self.store(), page.entries, false);
         intake.finish_page(tree);
-        window.first += window.entries.len();
-        window.entries.clear();
-        let last = names.iter().max().cloned();
+        let (mut undecided, mut new) = (std::mem::take(&mut window.undecided), Vec::new());
         for name in names {
             let Some((child, Ok(node))) = tree.child(ino, &name).map(|child| (child, tree.node(child))) else {
                 continue;
             };
-            if !window.unsent.contains(&name) && window.repeatable.insert(name.clone()) {
-                window.entries.push((name, child, self.stat(child, node).kind));
+            let was_undecided = undecided.extract_if(.., |(other, ..)| *other == name).count() > 0;
+            if was_undecided || (!window.unsent.contains(&name) && window.repeatable.insert(name.clone())) {
+                new.push((name, child, self.stat(child, node).kind));
             }
         }
-        window.repeatable.retain(|name| last.as_ref().is_none_or(|last| last.starts_with(name.as_str())));
-        (window.is_last, window.marker) = (page.next.is_none(), page.next);
+        new.append(&mut undecided);
+        let may_come_again =
+            |name: &str| page.next.is_some() && end.as_ref().is_none_or(|end| may_be_contested_after(name, end));
+        window.undecided =
+            new.extract_if(.., |(name, _, kind)| *kind != Kind::Folder && may_come_again(name)).collect();
+        window.repeatable.retain(|name| end.as_ref().is_none_or(|end| end.starts_with(name.as_str())));
+        window.first += window.entries.drain(..window.entries.len().saturating_sub(PAGE)).count();
+        window.entries.append(&mut new);
+        (window.is_last, window.marker) = (page.next.is_none(), page.next.map(|marker| (request.prefix, marker)));
         if window.is_last {
             tree.folder_mut(ino)?.is_too_large = window.first + window.entries.len() > self.shared.largest_listing();
         }

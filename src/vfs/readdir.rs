@@ -47,8 +47,10 @@ impl Vfs {
 
     pub fn close_folder(&self, id: HandleId) {
         let state = &mut *self.state.lock();
-        if let Some(Ok(folder)) = state.folders.remove(&id).map(|handle| state.tree.folder_mut(handle.ino)) {
+        let Some(handle) = state.folders.remove(&id) else { return };
+        if let Ok(folder) = state.tree.folder_mut(handle.ino) {
             folder.handles -= 1;
+            folder.snapshots -= u32::from(handle.names.is_some());
         }
     }
 
@@ -77,7 +79,12 @@ impl Vfs {
             };
         let window = if fits { None } else { Some(self.page_to(ino, window, index).await?) };
         let state = &mut *self.state.lock();
-        let (folder, handle) = (state.tree.folder(ino)?, state.folders.get_mut(&id).ok_or_else(stale)?);
+        let (folder, handle) = (state.tree.folder_mut(ino)?, state.folders.get_mut(&id).ok_or_else(stale)?);
+        if fits && folder.is_too_large && folder.listed.is_none() {
+            // Another listing has just found that it has outgrown memory, and some children are gone already.
+            return Err(stale());
+        }
+        folder.snapshots = folder.snapshots + u32::from(fits) - u32::from(handle.names.is_some());
         (handle.names, handle.window) = (fits.then(|| folder.children.keys().cloned().collect()), window);
         handle.lifetime =
             self.options.freshness.saturating_sub(folder.listed.map_or(Duration::MAX, |listed| opened - listed));

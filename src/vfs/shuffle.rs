@@ -110,7 +110,8 @@ impl Vfs {
     }
 
     async fn bet(self: Arc<Self>, scope: Ino, begun: Instant, most_files: usize, shape: crate::read::Shape) {
-        let Ok(files) = self.files_under(scope, None, most_files).await else { return };
+        let key = self.state.lock().tree.last_key(scope);
+        let Ok(files) = self.files_under(key, (None, most_files), |_, _, ino| Some(ino)).await else { return };
         let mut room = self.shared.cache.budget() / 2;
         let vfs = &self;
         let stake = |ino: Ino| {
