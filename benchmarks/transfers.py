@@ -41,7 +41,8 @@ def copy(trial: Trial, is_up: bool) -> None:
     else:
         command, remote = ["lakemount", "fs", "cp", "-r"], "dbfs:/mnt/data/t"
     os.sync()
-    with trial.timed():
+    # The large file is in memory twice: in the page cache, and in the service.
+    with trial.timed(memory=10 * GIB):
         ends = [local, remote] if is_up else [remote, local]
         subprocess.run([*command, *ends], env=mount.env, stdout=subprocess.DEVNULL, check=True)
 

@@ -44,14 +44,14 @@ class Trial:
         return max(1, int(amount * self.scale))
 
     @contextlib.contextmanager
-    def timed(self) -> Iterator[Path]:
+    def timed(self, memory: int = 4 * GIB) -> Iterator[Path]:
         """Mounts if need be, and then times the block, which is given the mount's path."""
         if not self.mount.process:
             self.mount.start()
         # A virtual machine hands idle memory back to its host and refills it six times slower.
         flags = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | mmap.MAP_POPULATE
         free_memory = os.sysconf("SC_AVPHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-        mmap.mmap(-1, min(self.scaled(4 * GIB), free_memory * 3 // 4), flags=flags).close()
+        mmap.mmap(-1, min(self.scaled(memory), free_memory * 3 // 4), flags=flags).close()
         cpu_before, _ = self.mount.usage()
         with self.store.server.traffic() as traffic:
             start = time.perf_counter()
