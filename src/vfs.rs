@@ -21,6 +21,7 @@ mod overlay;
 mod paging;
 mod readdir;
 mod rename;
+mod retry;
 mod shared;
 mod shuffle;
 mod space;
@@ -122,6 +123,7 @@ struct State {
     borrowers: FxHashSet<Ino>,
     /// The files whose blobs are being deleted or replaced. They cannot be opened until that is decided.
     leaving: FxHashSet<Ino>,
+    retries: retry::Retries,
     /// The keys of the last change that met a conflict.
     last_refused: Option<Vec<String>>,
     last_pruned: Instant,
@@ -149,6 +151,7 @@ impl Vfs {
             claims: Vec::new(),
             borrowers: FxHashSet::default(),
             leaving: FxHashSet::default(),
+            retries: retry::Retries::default(),
             last_refused: None,
             last_pruned: Instant::now(),
             rest_from_pruning: Duration::ZERO,

@@ -4,6 +4,7 @@ import os
 import random
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from errno import EEXIST, EINVAL, EISDIR, ENOENT, ENOTDIR, ENOTEMPTY
 
 import pytest
@@ -76,3 +77,32 @@ def test_racing_threads_never_conflict_with_their_own_host(
 ):
     mount = host.mount(store, *mode, "--freshness", freshness)
     race(server, mount, elsewhere, seconds, pytestconfig.getoption("--seed"))
+
+
+@pytest.mark.parametrize("kind", ["file", "symlink"])
+def test_a_name_that_this_host_keeps_replacing_can_always_be_opened(server, host, store, mode, kind):
+    mount = host.mount(store, *mode)
+    name, drafts = mount.path / "current", [mount.path / f"draft{turn}" for turn in range(200)]
+    versions = [b"a" * 100, b"b" * 100]
+    for index, version in enumerate(versions):
+        (mount.path / str(index)).write_bytes(version)
+    for turn, draft in enumerate(drafts):
+        if kind == "symlink":
+            draft.symlink_to(str(turn % 2))
+        else:
+            draft.write_bytes(versions[turn % 2])
+    drafts.pop().rename(name)
+
+    def replace():
+        with suppress(IndexError):
+            while True:
+                drafts.pop().rename(name)
+
+    def keep_reading():
+        while drafts:
+            assert name.read_bytes() in versions
+
+    server.model(read_ms=1, write_ms=1)
+    with ThreadPoolExecutor(6) as pool:
+        for job in [pool.submit(work) for work in 3 * [keep_reading, replace]]:
+            job.result()

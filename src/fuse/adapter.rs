@@ -110,11 +110,11 @@ impl Filesystem for Adapter {
 
     fn lookup(&self, req: &Request, parent: INodeNo, name: &OsStr, reply: ReplyEntry) {
         let call = at("lookup", parent, name);
-        let (vfs, name) = (self.vfs.clone(), convert::name(name));
+        let (vfs, name, pid) = (self.vfs.clone(), convert::name(name), req.pid());
         let work = async move {
             match name {
                 Err(error) if error.kind == ErrorKind::Invalid => Err(ErrorKind::NotFound.because(error.message)),
-                name => vfs.lookup(parent.0, &name?).await,
+                name => vfs.lookup(parent.0, &name?, pid).await,
             }
         };
         self.dispatcher.run_interruptibly(req, call, work, convert::entry(reply));
@@ -148,9 +148,10 @@ impl Filesystem for Adapter {
         self.dispatcher.run(on("setattr", ino), work, convert::attributes(reply));
     }
 
-    fn readlink(&self, _req: &Request, ino: INodeNo, reply: ReplyData) {
-        let vfs = self.vfs.clone();
-        self.dispatcher.run(on("readlink", ino), async move { vfs.read_link(ino.0).await }, |outcome| match outcome {
+    fn readlink(&self, req: &Request, ino: INodeNo, reply: ReplyData) {
+        let (vfs, pid) = (self.vfs.clone(), req.pid());
+        let work = async move { vfs.attempt(pid, vfs.read_link(ino.0)).await };
+        self.dispatcher.run(on("readlink", ino), work, |outcome| match outcome {
             Ok(target) => reply.data(&target),
             Err(errno) => reply.error(errno),
         });
@@ -259,7 +260,7 @@ impl Filesystem for Adapter {
             if kill_suid_gid {
                 vfs.drop_privileges(ino.0).await?;
             }
-            vfs.open_file(ino.0, opening).await
+            vfs.attempt(opening.pid, vfs.open_file(ino.0, opening)).await
         };
         self.dispatcher.run_interruptibly(req, on("open", ino), work, move |outcome| match outcome {
             Ok(id) => reply.opened(FileHandle(id), open),

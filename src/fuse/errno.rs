@@ -35,8 +35,8 @@ pub fn errno(vfs: &Vfs, Call { operation, ino, name }: Call, error: &Error) -> E
         Unsupported => (Errno::EOPNOTSUPP, true),
         ReadOnly => (Errno::EROFS, true),
         NameTooLong => (Errno::ENAMETOOLONG, true),
-        // At `open` this is how the kernel is sent to the new version.
-        Changed => (Errno::ESTALE, operation == "open"),
+        // At these it is how the kernel is sent to the new version.
+        Changed => (Errno::ESTALE, matches!(operation, "open" | "readlink")),
         Denied => (Errno::EACCES, false),
         Busy => (Errno::EBUSY, false),
         NotPermitted => (Errno::EPERM, false),

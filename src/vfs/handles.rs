@@ -53,7 +53,10 @@ impl Vfs {
         if opening.writes {
             self.log.admit().await?;
         }
-        let id = self.when(|state| (!state.leaving.contains(&ino)).then(|| self.admit(state, ino, opening))).await?;
+        let id = self.enter(ino, opening).await?;
+        if !opening.writes {
+            self.note_open(&mut self.state.lock(), ino);
+        }
         if opening.truncates
             && let Err(error) = self.resize(id, 0)
         {
@@ -63,7 +66,12 @@ impl Vfs {
         Ok(id)
     }
 
-    fn admit(self: &Arc<Self>, state: &mut State, ino: Ino, opening: Opening) -> Result<HandleId> {
+    /// Waits until it is decided whether the file's blob goes.
+    async fn enter(&self, ino: Ino, opening: Opening) -> Result<HandleId> {
+        self.when(|state| (!state.leaving.contains(&ino)).then(|| self.admit(state, ino, opening))).await
+    }
+
+    fn admit(&self, state: &mut State, ino: Ino, opening: Opening) -> Result<HandleId> {
         let node = state.tree.node_mut(ino)?;
         // A removed file's bytes live on only for as long as someone has it open.
         let is_gone = node.place == Place::Unlinked && node.live.as_ref().is_none_or(|live| live.handles == 0);
@@ -74,11 +82,7 @@ impl Vfs {
         if opening.writes || opening.truncates {
             self.check_writable(&state.tree, ino)?;
         }
-        let id = self.add_handle(state, ino, opening)?;
-        if !opening.writes {
-            self.note_open(state, ino);
-        }
-        Ok(id)
+        self.add_handle(state, ino, opening)
     }
 
     fn check_writable(&self, tree: &Tree, ino: Ino) -> Result<()> {
@@ -226,7 +230,7 @@ impl Vfs {
     }
 
     pub async fn read_link(self: &Arc<Self>, ino: Ino) -> Result<Vec<u8>> {
-        let id = self.add_handle(&mut self.state.lock(), ino, Opening::default())?;
+        let id = self.enter(ino, Opening::default()).await?;
         let target = self.read(id, 0..u64::MAX).await;
         self.release(id).await;
         Ok(target?.concat())

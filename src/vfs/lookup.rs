@@ -1,5 +1,6 @@
 //! Finding one name: from what is fresh in the tree, or by the cheapest question that settles it.
 
+use std::ops::ControlFlow::{Break, Continue};
 use std::sync::Arc;
 use std::time::Instant;
 
@@ -23,15 +24,27 @@ const ENTRIES_RISKED_PER_MISS: usize = 250;
 impl Vfs {
     /// Absence is remembered here and not by the kernel, which could not be told in time that a name
     /// has turned out to be taken.
-    pub async fn lookup(self: &Arc<Self>, parent: Ino, name: &str) -> Result<Entry> {
-        self.with_child(parent, name, |state, child, as_of| match child {
-            Some(ino) => {
-                state.tree.folder_mut(ino).into_iter().for_each(|folder| folder.is_on_a_path = true);
-                self.remember(&mut state.tree, ino, self.time_left(as_of))
+    pub async fn lookup(self: &Arc<Self>, parent: Ino, name: &str, pid: u32) -> Result<Entry> {
+        let is_retry = self.state.lock().is_retrying(pid);
+        loop {
+            let found = self.with_child(parent, name, |state, child, as_of| {
+                let Some(ino) = child else {
+                    self.end_retry(state, pid);
+                    return Err(ErrorKind::NotFound.because("no such name"));
+                };
+                match state.tree.folder_mut(ino) {
+                    Ok(folder) => folder.is_on_a_path = true,
+                    Err(_) if is_retry && state.leaving.contains(&ino) => return Ok(Continue(ino)),
+                    Err(_) if is_retry => self.hold_for_retry(state, pid, ino)?,
+                    Err(_) => {}
+                }
+                self.remember(&mut state.tree, ino, self.time_left(as_of)).map(Break)
+            });
+            match found.await? {
+                Break(entry) => return Ok(entry),
+                Continue(ino) => self.when(|state| (!state.leaving.contains(&ino)).then_some(())).await,
             }
-            None => Err(ErrorKind::NotFound.because("no such name")),
-        })
-        .await
+        }
     }
 
     /// The node of a path below the mount. It is not held, so it may be gone again by the time it is used.
