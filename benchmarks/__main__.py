@@ -13,7 +13,7 @@ from benchmarks.workloads import WORKLOADS
 
 
 def measure(args: argparse.Namespace) -> None:
-    conditions, failed = Conditions(args.scale, args.slow_tail, args.hierarchical), False
+    conditions, failed = Conditions(args.scale, args.slow_tail, args.hierarchical, args.tls), False
     for name in args.only:
         workload = WORKLOADS[name]
         # Write-back changes nothing for work that only reads.
@@ -66,6 +66,7 @@ def main() -> None:
     tail = "this share of requests, or one in a hundred, takes ten times as long"
     command.add_argument("--slow-tail", type=float, nargs="?", const=0.01, default=0.0, metavar="SHARE", help=tail)
     command.add_argument("--hierarchical", action="store_true", help="use a Data Lake account")
+    command.add_argument("--tls", action="store_true", help="reach the service by HTTPS")
     command.add_argument("--limit", type=float, default=120, help="seconds for one run")
     command.add_argument("--json", type=Path, help="append each result to this file as a line")
 

@@ -43,6 +43,7 @@ def load(path: Path) -> list[Row]:
 def _label(result: Result) -> str:
     notes = {
         f"scale {result['scale']:g}": result["scale"] != 1,
+        "TLS": result["tls"],
         "slow tail": result["slow_tail"],
         "Data Lake": result["hierarchical"],
     }

@@ -23,6 +23,8 @@ class Mount:
         self.root = home / "root"
         self.path = self.root
         self.env = os.environ | {"HOME": str(home)}
+        if container.account.authority:
+            self.env["SSL_CERT_FILE"] = str(container.account.authority)
         self.process: subprocess.Popen[bytes] | None = None
         self.root.mkdir(parents=True)
 
@@ -130,7 +132,7 @@ def blobfuse2(cache: str, **settings: object) -> Tool:
                 "account-key": account.key,
                 "container": mount.container.name,
                 "endpoint": account.endpoint,
-                "use-http": True,
+                "use-http": not account.authority,
             },
         }
         path = mount.home / "blobfuse2.yaml"

@@ -127,7 +127,7 @@ JOBS: dict[str, tuple[Job, list[str]]] = {
 
 
 def measure(args: argparse.Namespace) -> None:
-    conditions, failed = Conditions(args.scale, 0, args.hierarchical), False
+    conditions, failed = Conditions(args.scale, 0, args.hierarchical, args.tls), False
     for name in args.only:
         job, tools = JOBS[name]
         tools = [tool for tool in tools if TOOLS[tool].is_installed and tool in args.tools]
@@ -147,3 +147,4 @@ def add_options(command: argparse.ArgumentParser) -> None:
     command.add_argument("--runs", type=int, default=1)
     command.add_argument("--scale", type=float, default=1.0, help="multiplies each job's size")
     command.add_argument("--hierarchical", action="store_true", help="use a Data Lake account")
+    command.add_argument("--tls", action="store_true", help="reach the service by HTTPS")

@@ -17,6 +17,7 @@ from benchmarks import confine
 from benchmarks.store import Store
 from benchmarks.tools import Mount, Tool
 from harness import GIB, MIB, Server
+from harness.certificate import Certificate
 from harness.support import make_removable
 
 Result = dict[str, Any]
@@ -30,6 +31,7 @@ class Conditions:
     scale: float
     slow_tail: float
     hierarchical: bool
+    tls: bool
 
 
 @dataclass
@@ -103,9 +105,13 @@ def run(job: Callable[[Trial], None], tool: Tool, conditions: Conditions, limit:
 @contextlib.contextmanager
 def _serve(conditions: Conditions) -> Iterator[Store]:
     confine.to_loopback()
-    with contextlib.closing(Server(binary=Path(shutil.which("testserver") or "testserver"))) as server:
+    binary = Path(shutil.which("testserver") or "testserver")
+    with (
+        tempfile.TemporaryDirectory(prefix="lakemount-benchmark-") as keys,
+        contextlib.closing(Server(Certificate(Path(keys)) if conditions.tls else None, binary)) as server,
+    ):
         server.model(**IN_REGION, slow=conditions.slow_tail)
-        yield Store(server, server.account(conditions.hierarchical).new_container())
+        yield Store(server, server.account(conditions.hierarchical, conditions.tls).new_container())
 
 
 def _clean_up(worker: multiprocessing.process.BaseProcess, scratch: Path) -> None:

@@ -61,3 +61,15 @@ pub fn digest(text: &[&str]) -> u128 {
     text.iter().for_each(|part| context.update(part.as_bytes()));
     u128::from_be_bytes(*context.finish().as_ref().first_chunk().expect("SHA-256 has 32 bytes"))
 }
+
+/// Runs `work` as a task, so that it may have a core to itself. Dropping the result stops it.
+pub async fn apart<T: Send + 'static>(work: impl Future<Output = T> + Send + 'static) -> T {
+    let mut task = tokio::task::JoinSet::new();
+    task.spawn(work);
+    match task.join_next().await {
+        Some(Ok(outcome)) => outcome,
+        Some(Err(error)) if error.is_panic() => std::panic::resume_unwind(error.into_panic()),
+        // The runtime is shutting down, and drops the caller next.
+        _ => std::future::pending().await,
+    }
+}

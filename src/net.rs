@@ -2,82 +2,114 @@
 
 mod account;
 mod backoff;
+mod dial;
+mod exchange;
+mod fault;
 mod identity;
-mod reach;
+mod pool;
 mod secret;
+#[cfg(test)]
+mod tests;
 mod tokens;
 
 use std::collections::HashMap;
-use std::sync::{Arc, OnceLock};
-use std::time::Duration;
+use std::sync::Arc;
+use std::time::{Duration, SystemTime};
 
-use http::{HeaderMap, StatusCode};
+use bytes::Bytes;
+use http::header::{HOST, PROXY_AUTHORIZATION, USER_AGENT};
+use http::uri::{Authority, Scheme};
+use http::{HeaderMap, HeaderValue, Request, Response, StatusCode, Uri};
+use http_body_util::{BodyExt, Full, Limited};
 use parking_lot::Mutex;
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
+use tokio::time::timeout;
 use url::{Host, Url};
 
 use crate::error::{ErrorKind, Result};
 pub use account::Account;
 pub use backoff::{Backoff, Patience, Setback};
+pub use exchange::{Body, Payload};
+pub use fault::{Fault, Stage};
 pub use identity::{Identity, Proof, Token};
-pub use reach::{Stage, Unreached};
+use pool::Pool;
 pub use secret::Secret;
 pub use tokens::TokenSource;
 
-const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
-/// Below the minute after which Azure's front ends drop an idle connection.
-const IDLE_TIMEOUT: Duration = Duration::from_secs(50);
-const IDLE_PER_HOST: usize = 512;
-/// Each piece of a blob's metadata is a header.
-const MAX_HEADERS: usize = 1024;
+const REACHED_WITHIN: Duration = Duration::from_secs(8);
+/// Many times the largest token, secret or page of secrets.
+const MAX_JSON: usize = 16 << 20;
 const QUERY: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'.').remove(b'_').remove(b'~');
 const PATH: &AsciiSet = &QUERY.remove(b'/').remove(b'$');
 
-/// One pool of connections and tokens. Make one per process with `default`; clones share it.
+/// Connections and tokens, which belong to one runtime. Make one with `default`; clones share it.
 #[derive(Clone, Default)]
-pub struct Http(Arc<Pools>);
+pub struct Http(Arc<Shared>);
 
-/// Each client is built on first use, as reading the system's CAs takes a while.
 #[derive(Default)]
-struct Pools {
-    public: OnceLock<Result<reqwest::Client>>,
-    loopback_tls: OnceLock<Result<reqwest::Client>>,
-    nearby: OnceLock<Result<reqwest::Client>>,
+struct Shared {
+    pools: Mutex<HashMap<(Scheme, Authority), Arc<Pool>>>,
     accounts: Mutex<HashMap<String, Arc<Account>>>,
     tokens: tokens::Tokens,
 }
 
 impl Http {
-    /// The client for `url`. This machine and its metadata service are never reached through a proxy.
-    pub fn client(&self, url: &Url) -> Result<reqwest::Client> {
-        let (is_nearby, is_tls) = (is_loopback(url) || is_link_local(url), url.scheme() == "https");
-        let slot = match (is_nearby, is_tls) {
-            (false, _) => &self.0.public,
-            (true, true) => &self.0.loopback_tls,
-            (true, false) => &self.0.nearby,
+    /// Sends a request to its absolute address. It follows no redirect, and moves only while it is polled.
+    pub async fn send(&self, mut request: Request<Payload>) -> Result<Response<Body>, Fault> {
+        let address = request.uri().clone();
+        let (Some(scheme), Some(authority), Some(path)) =
+            (address.scheme(), address.authority(), address.path_and_query())
+        else {
+            return Err(Stage::Connection.fault("the address names no host"));
         };
-        let build = || {
-            // ring needs no CMake to build. Installing fails only if a provider is there already.
-            #[allow(deprecated)]
-            let _ = rustls::crypto::ring::default_provider().install_default();
-            let mut builder = reqwest::Client::builder()
-                .user_agent(concat!("lakemount/", env!("CARGO_PKG_VERSION")))
-                .http1_only()
-                .http1_max_headers(MAX_HEADERS)
-                .redirect(reqwest::redirect::Policy::none())
-                .connect_timeout(CONNECT_TIMEOUT)
-                .pool_idle_timeout(IDLE_TIMEOUT)
-                .pool_max_idle_per_host(IDLE_PER_HOST);
-            if is_nearby {
-                builder = if is_tls { builder.no_proxy() } else { builder.no_proxy().tls_certs_only([]) };
+        let new_pool = || Pool::new(dial::Route::to(address.clone()));
+        let pool = self.0.pools.lock().entry((scheme.clone(), authority.clone())).or_insert_with(new_pool).clone();
+        let headers = request.headers_mut();
+        headers.insert(USER_AGENT, HeaderValue::from_static(concat!("lakemount/", env!("CARGO_PKG_VERSION"))));
+        headers.insert(HOST, HeaderValue::from_str(authority.as_str()).expect("an authority is ASCII"));
+        match pool.route.relay() {
+            Some(proxy) => headers.extend(proxy.basic_auth().map(|value| (PROXY_AUTHORIZATION, value.clone()))),
+            None => *request.uri_mut() = Uri::from(path.clone()),
+        }
+        exchange::send(pool, request).await
+    }
+
+    /// Sends one request with no credential, the way that real ones go. Any reply will do, and gives the service's time.
+    pub async fn reach(&self, url: &Url) -> Result<Option<SystemTime>, Fault> {
+        let request = Request::head(url.as_str()).body(Payload::default());
+        let reply = self.send(request.map_err(|error| Stage::Dns.caused_by(&error))?);
+        let reply = timeout(REACHED_WITHIN, reply).await.map_err(|_| Stage::Exchange.fault("no answer"))??;
+        Ok(header(reply.headers(), "date").and_then(|date| httpdate::parse_http_date(date).ok()))
+    }
+
+    /// Sends a small request that is safe to repeat. A reply that is not JSON comes back as null.
+    /// `passing` are statuses that, from this service, also mean "try again".
+    pub async fn ask_for_json(
+        &self,
+        request: http::Result<Request<Bytes>>,
+        passing: &[u16],
+    ) -> Result<(StatusCode, serde_json::Value)> {
+        let request = request.map_err(|error| ErrorKind::Invalid.because(error.to_string()))?;
+        let host = request.uri().authority().map_or("", Authority::as_str);
+        let mut backoff = Backoff::new(Patience::BRIEF);
+        loop {
+            let exchange = async {
+                let (head, body) = self.send(request.clone().map(payload)).await?.into_parts();
+                let body = Limited::new(body, MAX_JSON).collect().await;
+                let body = body.map_err(|error| Stage::Exchange.caused_by(&*error))?.to_bytes();
+                let own = passing.contains(&head.status.as_u16()).then_some(Setback::Broken);
+                Ok((head.status, own.or(Setback::of(head.status, &head.headers)), body))
+            };
+            let outcome = timeout(backoff.stall_limit(), exchange).await;
+            let (setback, cause) = match outcome.unwrap_or_else(|_| Err(Stage::Exchange.fault("no answer"))) {
+                Ok((status, None, body)) => return Ok((status, serde_json::from_slice(&body).unwrap_or_default())),
+                Ok((status, Some(setback), _)) => (setback, format!("{host} keeps answering {status}")),
+                Err(fault) => (Setback::Broken, format!("cannot reach {host} ({fault})")),
+            };
+            if !backoff.pause(setback).await {
+                return Err(ErrorKind::Unavailable.because(cause));
             }
-            builder.build().map_err(|error| {
-                let cause = explain(error);
-                ErrorKind::Other
-                    .because(format!("cannot set up TLS: {cause}; install ca-certificates or set SSL_CERT_FILE"))
-            })
-        };
-        slot.get_or_init(build).clone()
+        }
     }
 
     pub fn account(&self, endpoint: &Url) -> Arc<Account> {
@@ -85,35 +117,8 @@ impl Http {
     }
 }
 
-/// Sends a small request that is safe to repeat. A reply that is not JSON comes back as null.
-/// `passing` are statuses that, from this service, also mean "try again".
-pub async fn ask_for_json(
-    request: reqwest::RequestBuilder,
-    passing: &[u16],
-) -> Result<(StatusCode, serde_json::Value)> {
-    let (client, request) = request.build_split();
-    let request = request.map_err(|error| ErrorKind::Invalid.because(explain(error)))?;
-    let host = request.url().authority();
-    let mut backoff = Backoff::new(Patience::BRIEF);
-    loop {
-        let mut attempt = request.try_clone().expect("the body is in memory");
-        *attempt.timeout_mut() = Some(backoff.stall_limit());
-        let exchange = async {
-            let response = client.execute(attempt).await?;
-            let status = response.status();
-            let own = passing.contains(&status.as_u16()).then_some(Setback::Broken);
-            Ok((status, own.or(Setback::of(status, response.headers())), response.bytes().await?))
-        };
-        let outcome: reqwest::Result<_> = exchange.await;
-        let (setback, cause) = match outcome {
-            Ok((status, None, body)) => return Ok((status, serde_json::from_slice(&body).unwrap_or_default())),
-            Ok((status, Some(setback), _)) => (setback, format!("{host} keeps answering {status}")),
-            Err(error) => (Setback::Broken, format!("cannot reach {host} ({})", explain(error))),
-        };
-        if !backoff.pause(setback).await {
-            return Err(ErrorKind::Unavailable.because(cause));
-        }
-    }
+pub fn payload(bytes: Bytes) -> Payload {
+    Full::new(bytes).boxed()
 }
 
 pub fn header<'a>(headers: &'a HeaderMap, name: &str) -> Option<&'a str> {
@@ -136,16 +141,6 @@ pub fn is_loopback(url: &Url) -> bool {
 
 pub fn is_link_local(url: &Url) -> bool {
     matches!(url.host(), Some(Host::Ipv4(address)) if address.is_link_local())
-}
-
-/// The innermost cause of a failed request. The outer layers would name the URL, and so a SAS.
-pub fn explain(error: reqwest::Error) -> String {
-    innermost(&error.without_url())
-}
-
-pub fn innermost(error: &dyn std::error::Error) -> String {
-    let causes = std::iter::successors(Some(error), |cause| cause.source());
-    causes.last().map(ToString::to_string).unwrap_or_default()
 }
 
 pub fn encode_path(path: &str) -> impl std::fmt::Display {

@@ -6,7 +6,8 @@ use std::time::{Duration, SystemTime};
 
 use base64::Engine;
 use base64::prelude::BASE64_URL_SAFE_NO_PAD;
-use http::{HeaderValue, Method, StatusCode};
+use bytes::Bytes;
+use http::{HeaderValue, Request, StatusCode};
 use serde_json::Value;
 use url::Url;
 
@@ -95,8 +96,9 @@ impl Identity {
             }
             Identity::Application { endpoint, client_id, proof } => {
                 let form = proof.form(client_id, endpoint, resource).await?;
-                let request = http.client(endpoint)?.request(Method::POST, endpoint.clone());
-                request.header("content-type", "application/x-www-form-urlencoded").body(form)
+                Request::post(endpoint.as_str())
+                    .header("content-type", "application/x-www-form-urlencoded")
+                    .body(form.into())
             }
             Identity::Managed { endpoint, client_id, header } => {
                 let version = if header.is_some() { "2019-08-01" } else { "2018-02-01" };
@@ -105,15 +107,16 @@ impl Identity {
                 url.set_query(Some(&encode_query(
                     [("api-version", version), ("resource", resource)].into_iter().chain(client_id),
                 )));
-                let request = http.client(endpoint)?.get(url);
+                let request = Request::get(url.as_str());
                 match header {
                     Some(header) => request.header("x-identity-header", header.expose()),
                     None => request.header("metadata", "true"),
                 }
+                .body(Bytes::new())
             }
         };
         let passing = if matches!(self, Identity::Managed { header: None, .. }) { &WHILE_UPDATING[..] } else { &[] };
-        let (status, reply) = super::ask_for_json(request, passing).await.map_err(|error| self.unreachable(error))?;
+        let (status, reply) = http.ask_for_json(request, passing).await.map_err(|error| self.unreachable(error))?;
         if status.is_success() { Token::from_reply(&reply, asked) } else { Err(self.refusal(status, &reply)) }
     }
 

@@ -71,8 +71,8 @@ impl KeyVault {
         let mut has_renewed = false;
         let (status, reply) = loop {
             let token = self.tokens.get().await?;
-            let request = self.network.1.client(&url)?.get(url.clone()).header("authorization", &token.authorization);
-            match net::ask_for_json(request, &[]).await? {
+            let request = http::Request::get(url.as_str()).header("authorization", &token.authorization);
+            match self.network.1.ask_for_json(request.body(Default::default()), &[]).await? {
                 (status, _) if status == 401 && !has_renewed => self.tokens.discard(&token),
                 answered => break answered,
             }

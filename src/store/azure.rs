@@ -71,7 +71,7 @@ impl Azure {
         if let Some(folder) = address.prefix.strip_suffix('/') {
             Address { prefix: String::new(), ..address.clone() }.check_key(folder, false)?;
         }
-        let mut client = Client::new(http, address, Rotating::new(Arc::new(credential), loader))?;
+        let mut client = Client::new(http, address, Rotating::new(Arc::new(credential), loader));
         client.patience = Patience::BRIEF;
         let mut findings = probe::prove(&client).await?;
         let hierarchical =

@@ -69,7 +69,7 @@ impl S3 {
         let service = endpoint.clone().unwrap_or_else(|| Url::parse("https://s3.amazonaws.com").expect("it is a URL"));
         let store = S3 {
             identity: format!("{}/{bucket}/{prefix}", service.as_str().trim_end_matches('/')),
-            wire: Wire(http.client(&service)?),
+            wire: Wire(http.clone()),
             region: region.unwrap_or_else(|| FIRST_REGION.to_owned()).into(),
             keys: Rotating::new(Arc::new(keys), loader),
             counts: Mutex::default(),

@@ -13,7 +13,7 @@ use parking_lot::Mutex;
 use super::PIECES_IN_FLIGHT;
 use super::side::{Draft, Item, Kind, NewFile, Side, Stored};
 use crate::error::{Error, ErrorKind, Result};
-use crate::host::{Buffer, MIB};
+use crate::host::{Buffer, MIB, apart};
 use crate::store::{
     Block, Change, Details, LONGEST_LINK, ListRequest, Listed, Object, ObjectKind, Pinned, Store, Upload, cut, prefix,
     random_id,
@@ -156,12 +156,17 @@ impl Side for Blobs {
     }
 
     async fn read(&self, file: &Item, range: Range<u64>) -> Result<Bytes> {
-        let mut data = Buffer::new(range.end - range.start);
-        if !range.is_empty() {
-            self.store.check_key(&file.key)?;
-            self.store.read(pinned(file)?, range.start, &mut data).await?;
+        if range.is_empty() {
+            return Ok(Bytes::new());
         }
-        Ok(data.freeze())
+        self.store.check_key(&file.key)?;
+        let (store, file, is_whole) = (self.store.clone(), file.clone(), range == (0..file.size));
+        let read = async move {
+            let mut data = Buffer::new(range.end - range.start);
+            store.read(pinned(&file)?, range.start, &mut data).await.map(|()| data.freeze())
+        };
+        // Each file has a task, but its pieces would share one.
+        if is_whole { read.await } else { apart(read).await }
     }
 
     async fn origin(&self, file: &Item) -> Option<String> {

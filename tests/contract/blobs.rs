@@ -14,7 +14,7 @@ pub async fn tags_tier_and_hash_survive(f: Fixture) {
         [BLOCK_BLOB, ("x-ms-tags", "k%201=a%2Bb&z="), ("x-ms-access-tier", "Cool"), ("x-ms-blob-content-md5", MD5)];
     f.outside("PUT", "f", "", &headers, b"data").await;
     let check = async |key: &str, keeps_hash: bool| {
-        let tags = f.outside("GET", key, "comp=tags", &[], b"").await.text().await.unwrap();
+        let tags = f.outside("GET", key, "comp=tags", &[], b"").await.into_body();
         assert!(tags.contains("<Key>k 1</Key><Value>a+b</Value>") && tags.contains("<Key>z</Key>"), "{key}: {tags}");
         assert_eq!(f.header(key, "", "content-md5").await.as_deref() == Some(MD5), keeps_hash, "{key}");
         let object = f.stat(key).await;

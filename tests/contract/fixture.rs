@@ -7,6 +7,7 @@ use std::sync::{Arc, LazyLock};
 
 use base64::prelude::*;
 use bytes::Bytes;
+use http_body_util::BodyExt;
 use lakemount::error::{ErrorKind, Result};
 use lakemount::net::{encode_path, encode_query};
 use lakemount::source::{Config, Http, Source, connect};
@@ -138,10 +139,10 @@ impl Fixture {
         query: &str,
         headers: &[(&str, &str)],
         body: &[u8],
-    ) -> reqwest::Response {
+    ) -> http::Response<String> {
         let reply =
             send(self.outside.as_ref().unwrap(), method, &format!("/{}", encode_path(key)), query, headers, body).await;
-        assert!(reply.status().is_success(), "{method} {key}?{query}: {}", reply.text().await.unwrap());
+        assert!(reply.status().is_success(), "{method} {key}?{query}: {}", reply.body());
         reply
     }
 
@@ -208,18 +209,14 @@ async fn send(
     query: &str,
     headers: &[(&str, &str)],
     body: &[u8],
-) -> reqwest::Response {
-    let url = format!("{container}{path}?{sas}&{query}").parse().unwrap();
-    let request = Http::default().client(&url).unwrap().request(method.parse().unwrap(), url);
+) -> http::Response<String> {
+    let request = http::Request::builder().method(method).uri(format!("{container}{path}?{sas}&{query}"));
     let request =
         request.header("x-direct", "1").header("x-ms-version", "2023-11-03").header("content-length", body.len());
-    headers
-        .iter()
-        .fold(request, |request, (name, value)| request.header(*name, *value))
-        .body(body.to_vec())
-        .send()
-        .await
-        .unwrap()
+    let request = headers.iter().fold(request, |request, (name, value)| request.header(*name, *value));
+    let request = request.body(lakemount::net::payload(Bytes::copy_from_slice(body))).unwrap();
+    let (head, body) = Http::default().send(request).await.unwrap().into_parts();
+    http::Response::from_parts(head, String::from_utf8_lossy(&body.collect().await.unwrap().to_bytes()).into_owned())
 }
 
 fn account_sas(account: &str, permissions: &str) -> String {

@@ -42,7 +42,7 @@ async fn an_edit_or_a_copy_keeps_owner_and_acl() {
             ];
             assert_eq!(kept, [acl, owner, owner]);
         }
-        let listing = f.outside("GET", "", "restype=container&comp=list", &[], b"").await.text().await.unwrap();
+        let listing = f.outside("GET", "", "restype=container&comp=list", &[], b"").await.into_body();
         assert_eq!(listing.matches("<Name>").count(), 3, "{listing}");
     }
 }

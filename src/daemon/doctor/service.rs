@@ -8,7 +8,7 @@ use url::Url;
 
 use super::{Chain, Inquiry, Outcome, names};
 use crate::error::ErrorKind;
-use crate::net::{Http, Stage, Unreached};
+use crate::net::{Fault, Http, Stage};
 use crate::secrets::Secrets;
 use crate::source::{self, Connection, Route};
 use crate::store::azure::Credential;
@@ -83,13 +83,13 @@ fn describe(credential: &Credential) -> Result<String> {
 async fn reach(chain: &mut Chain, http: &Http, endpoint: &Url) -> Option<Option<SystemTime>> {
     let (outcome, host) = (http.reach(endpoint).await, endpoint.authority());
     let tls_fix = match &outcome {
-        Err(Unreached { cause, .. }) if cause.contains("expired") || cause.contains("not valid yet") => {
+        Err(Fault { cause, .. }) if cause.contains("expired") || cause.contains("not valid yet") => {
             "check this machine's clock, and the certificate's dates"
         }
-        Err(Unreached { cause, .. }) if cause.contains("not valid for name") => {
+        Err(Fault { cause, .. }) if cause.contains("not valid for name") => {
             "use the account's own host name, and have DNS lead it to a private endpoint"
         }
-        Err(Unreached { cause, .. }) if !cause.contains("certificate") => "check that this port speaks HTTPS",
+        Err(Fault { cause, .. }) if !cause.contains("certificate") => "check that this port speaks HTTPS",
         _ => "if a private CA or a proxy signed it, add that CA to the system's store or name it in SSL_CERT_FILE",
     };
     let links = [
@@ -105,8 +105,8 @@ async fn reach(chain: &mut Chain, http: &Http, endpoint: &Url) -> Option<Option<
     ];
     for (stage, link, good, bad, fix) in links {
         match &outcome {
-            Err(unreached) if unreached.stage == stage => {
-                return chain.require(link, Err(format!("{host} {bad} ({}); {fix}", unreached.cause)));
+            Err(fault) if fault.stage == stage || (fault.stage, stage) == (Stage::Exchange, Stage::Connection) => {
+                return chain.require(link, Err(format!("{host} {bad} ({fault}); {fix}")));
             }
             _ if stage == Stage::Tls && endpoint.scheme() != "https" => {}
             _ => chain.note(link, Outcome::Ok, format!("{host} {good}")),

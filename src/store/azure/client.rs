@@ -35,15 +35,13 @@ pub(super) struct Client {
     pub patience: Patience,
     /// The credential has been seen to work on a hierarchical account, so an ACL explains a denial.
     pub under_acls: bool,
-    blob: reqwest::Client,
-    dfs: reqwest::Client,
+    http: Http,
 }
 
 impl Client {
-    pub fn new(http: &Http, address: Address, credential: Rotating<Credential>) -> Result<Client> {
-        Ok(Client {
-            blob: http.client(&address.blob)?,
-            dfs: http.client(&address.dfs)?,
+    pub fn new(http: &Http, address: Address, credential: Rotating<Credential>) -> Client {
+        Client {
+            http: http.clone(),
             account: http.account(&address.blob),
             address: Arc::new(address),
             credential: Arc::new(credential),
@@ -51,7 +49,7 @@ impl Client {
             contact: Arc::default(),
             patience: Patience::ORDINARY,
             under_acls: false,
-        })
+        }
     }
 
     pub async fn send(&self, request: &Request<'_>) -> Result<Reply, Failure> {
@@ -142,14 +140,16 @@ impl Client {
             None => {}
         }
         signer.authorize(&request.method, &mut url, &mut headers);
-        let mut outgoing = reqwest::Request::new(request.method.clone(), url);
+        let outgoing =
+            http::Request::builder().method(&request.method).uri(String::from(url)).body(request.body.clone());
+        let unsendable =
+            |error| Trouble::Fatal(ErrorKind::Invalid.because(format!("the address cannot be sent: {error}")));
+        let mut outgoing = outgoing.map_err(unsendable)?;
         *outgoing.headers_mut() = headers;
 
         self.counts.lock().add(request.billed);
-        let client = if request.on_dfs { &self.dfs } else { &self.blob };
         let missing = sink.missing();
-        let outcome =
-            transfer::exchange(client, outgoing, &request.body, sink, &self.account, stall_limit + request.work).await;
+        let outcome = transfer::exchange(&self.http, outgoing, sink, &self.account, stall_limit + request.work).await;
         let (mut received, mut is_throttled) = (missing - sink.missing(), false);
         match &outcome {
             Ok(reply) => {

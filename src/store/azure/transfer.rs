@@ -8,13 +8,16 @@ use std::task::{Context, Poll};
 use std::time::Duration;
 
 use bytes::Bytes;
-use http::{HeaderMap, HeaderValue, StatusCode};
+use futures_util::FutureExt;
+use http::{HeaderMap, HeaderValue, Request, Response, StatusCode};
 use http_body::{Frame, SizeHint};
+use http_body_util::BodyExt;
 use tokio::time::timeout;
 
 use super::request::{Reply, garbled};
 use crate::error::Error;
-use crate::net::{Account, Setback, explain, header};
+use crate::host::apart;
+use crate::net::{Account, Body, Fault, Http, Setback, Stage, payload};
 
 /// A larger body is handed over in frames of this size, so that its progress can be seen.
 const FRAME: usize = 256 << 10;
@@ -58,61 +61,71 @@ impl Sink<'_> {
 }
 
 pub(super) async fn exchange(
-    client: &reqwest::Client,
-    mut request: reqwest::Request,
-    body: &Bytes,
+    http: &Http,
+    request: Request<Bytes>,
     sink: &mut Sink<'_>,
     account: &Arc<Account>,
     stall_limit: Duration,
 ) -> Result<Reply, Trouble> {
-    let mut response = if body.len() > FRAME {
-        upload(client, request, body, account, stall_limit).await?
-    } else {
-        *request.body_mut() = (!body.is_empty()).then(|| body.clone().into());
-        timeout(stall_limit, client.execute(request)).await.map_err(|_| stalled())?.map_err(broken)?
+    let response = match request.body().len() > FRAME {
+        true => upload(http, request, account, stall_limit).await?,
+        false => within(stall_limit, http.send(request.map(payload))).await?,
     };
-    let status = response.status();
-    let mut reply = Reply { headers: std::mem::take(response.headers_mut()), body: Vec::new() };
-    if let Some(wanted) = sink.range().filter(|_| status.is_success()) {
-        // A proxy that ignores the range would pass off the start of the blob as its middle.
-        let sent =
-            header(&reply.headers, "content-range").and_then(|range| range.strip_prefix("bytes ")?.split('/').next());
-        if sent != Some(&wanted) {
-            return Err(Trouble::Fatal(garbled("does not hold the range that was asked for")));
-        }
+    let (head, mut body) = response.into_parts();
+    let mut reply = Reply { headers: head.headers, body: Vec::new() };
+    if !head.status.is_success() {
+        // The headers of a refusal say enough, even if its body is cut.
+        let _ = receive_whole(&mut body, &mut reply.body, stall_limit).await;
+        return Err(Trouble::Refused(head.status, Box::new(reply)));
     }
-    loop {
-        let chunk =
-            timeout(stall_limit, response.chunk()).await.map_err(|_| stalled()).and_then(|chunk| chunk.map_err(broken));
-        match (chunk, &mut *sink) {
-            (Ok(Some(chunk)), Sink::Range { offset, into, answered }) if status.is_success() => {
-                answered.get_or_init(std::time::Instant::now);
-                let place = into.split_off_mut(..chunk.len()).ok_or_else(|| Trouble::Fatal(garbled("is too long")))?;
-                place.copy_from_slice(&chunk);
-                *offset += chunk.len() as u64;
-            }
-            (Ok(Some(_)), _) if reply.body.len() > MAX_REPLY => return Err(Trouble::Fatal(garbled("is too long"))),
-            (Ok(Some(chunk)), _) => reply.body.extend_from_slice(&chunk),
-            // The headers of a refusal say enough, even if its body is cut.
-            _ if !status.is_success() => return Err(Trouble::Refused(status, Box::new(reply))),
-            (_, Sink::Range { into: [], .. }) | (Ok(None), Sink::Whole) => return Ok(reply),
-            (Ok(None), Sink::Range { .. }) => return Err(lost(Setback::Broken, "the reply ended early")),
-            (Err(trouble), _) => return Err(trouble),
+    // A proxy that ignores the range would pass off the start of the blob as its middle.
+    let sent = reply.header("content-range").and_then(|range| range.strip_prefix("bytes ")?.split('/').next());
+    if sink.range().is_some_and(|wanted| sent != Some(&wanted)) {
+        return Err(Trouble::Fatal(garbled("does not hold the range that was asked for")));
+    }
+    let Sink::Range { offset, into, answered } = sink else {
+        return receive_whole(&mut body, &mut reply.body, stall_limit).await.map(|()| reply);
+    };
+    while !into.is_empty() {
+        let count = within(stall_limit, body.read(into)).await?;
+        if count == 0 {
+            return Err(lost(Setback::Broken, "the reply ended early"));
         }
+        answered.get_or_init(std::time::Instant::now);
+        *into = &mut std::mem::take(into)[count..];
+        *offset += count as u64;
+    }
+    match within(stall_limit, body.read(&mut [0])).await {
+        Ok(1) => Err(Trouble::Fatal(garbled("is too long"))),
+        _ => Ok(reply),
     }
 }
 
+async fn receive_whole(body: &mut Body, into: &mut Vec<u8>, stall_limit: Duration) -> Result<(), Trouble> {
+    while let Some(frame) = within(stall_limit, body.frame().map(Option::transpose)).await? {
+        if into.len() > MAX_REPLY {
+            return Err(Trouble::Fatal(garbled("is too long")));
+        }
+        into.extend_from_slice(&frame.into_data().unwrap_or_default());
+    }
+    Ok(())
+}
+
+async fn within<T>(stall_limit: Duration, step: impl Future<Output = Result<T, Fault>>) -> Result<T, Trouble> {
+    timeout(stall_limit, step).await.map_err(|_| stalled())?.map_err(broken)
+}
+
 async fn upload(
-    client: &reqwest::Client,
-    mut request: reqwest::Request,
-    body: &Bytes,
+    http: &Http,
+    request: Request<Bytes>,
     account: &Arc<Account>,
     stall_limit: Duration,
-) -> Result<reqwest::Response, Trouble> {
+) -> Result<Response<Body>, Trouble> {
     let frames = Arc::new(AtomicU64::new(0));
-    let watched = Watched { rest: body.clone(), frames: frames.clone(), account: account.clone() };
-    *request.body_mut() = Some(reqwest::Body::wrap(watched));
-    let mut response = pin!(client.execute(request));
+    let watch = |rest| Watched { rest, frames: frames.clone(), account: account.clone() }.boxed();
+    let (http, request) = (http.clone(), request.map(watch));
+    // One task often sends many blocks, and could not encrypt them all.
+    let mut response = pin!(apart(async move { http.send(request).await }));
     let pulse = || (frames.load(Ordering::Relaxed), account.upload_pulse.load(Ordering::Relaxed));
     // Looks several times per limit, so that the first rush into the socket's buffer earns little.
     let (tick, mut seen, mut silent, mut waiting) = (stall_limit / 4, pulse(), 0, 0);
@@ -162,6 +175,6 @@ fn stalled() -> Trouble {
     lost(Setback::Stalled, "no answer")
 }
 
-fn broken(error: reqwest::Error) -> Trouble {
-    Trouble::Lost { setback: Setback::Broken, was_sent: !error.is_connect(), cause: explain(error) }
+fn broken(Fault { stage, cause }: Fault) -> Trouble {
+    Trouble::Lost { setback: Setback::Broken, was_sent: stage == Stage::Exchange, cause }
 }

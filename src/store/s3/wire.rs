@@ -3,23 +3,33 @@
 //! The library repeats error bodies, which quote keys and tokens, so it is never shown one. And it
 //! fails a whole listing on one odd name, so it is shown each name in base64.
 
+use std::fmt;
 use std::sync::Arc;
 
 use async_trait::async_trait;
 use base64::Engine;
 use base64::prelude::BASE64_URL_SAFE_NO_PAD;
+use http_body_util::BodyExt;
 use object_store::ClientOptions;
-use object_store::client::{HttpClient, HttpConnector, HttpError, HttpRequest, HttpResponse, HttpService};
+use object_store::client::{
+    HttpClient, HttpConnector, HttpError, HttpErrorKind, HttpRequest, HttpResponse, HttpResponseBody, HttpService,
+};
 use object_store::path::Path;
 use parking_lot::Mutex;
 
 use crate::error::{Error, ErrorKind};
-use crate::net::{Setback, excerpt, header, innermost};
+use crate::net::{Fault, Http, Setback, excerpt, header, payload};
 use crate::store::Contact;
 use crate::store::xml::{Tag, Tags, unescape};
 
-#[derive(Clone, Debug)]
-pub(super) struct Wire(pub reqwest::Client);
+#[derive(Clone)]
+pub(super) struct Wire(pub Http);
+
+impl fmt::Debug for Wire {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        formatter.write_str("Wire")
+    }
+}
 
 /// Rides along with one attempt, and brings back why it failed.
 #[derive(Clone)]
@@ -66,12 +76,17 @@ impl HttpConnector for Wire {
 impl HttpService for Wire {
     async fn call(&self, request: HttpRequest) -> Result<HttpResponse, HttpError> {
         let call = request.extensions().get::<Call>().cloned().unwrap_or_else(|| Call::new(false));
-        let lost = |error: &HttpError| *call.refusal.lock() = Some(Refusal::lost(Setback::Broken, innermost(error)));
-        let (mut head, body) = self.0.call(request).await.inspect_err(lost)?.into_parts();
+        let failed = |fault| HttpError::new(HttpErrorKind::Unknown, fault);
+        let lost = |fault: Fault| {
+            *call.refusal.lock() = Some(Refusal::lost(Setback::Broken, fault.cause.clone()));
+            failed(fault)
+        };
+        let request = request.map(|body| payload(body.as_bytes().cloned().unwrap_or_default()));
+        let (mut head, body) = self.0.send(request).await.map_err(lost)?.into_parts();
         if head.status.is_success() && !call.is_listing {
-            return Ok(HttpResponse::from_parts(head, body));
+            return Ok(HttpResponse::from_parts(head, HttpResponseBody::new(body.map_err(failed))));
         }
-        let body = body.bytes().await.inspect_err(lost)?;
+        let body = body.collect().await.map_err(lost)?.to_bytes();
         let text = String::from_utf8_lossy(&body);
         head.headers.remove("content-length");
         if head.status.is_success() {
