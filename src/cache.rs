@@ -21,6 +21,7 @@ use tokio::sync::Notify;
 
 use crate::files::private_folder;
 use crate::host::{Buffer, MIB, digest};
+pub use extent_file::Checksums;
 use extent_file::ExtentFile;
 use index::{Extent, Index, Place};
 
@@ -45,6 +46,18 @@ impl BlobId {
 /// A local file that holds a blob's bytes at their own offsets, until the cache has copied them.
 pub trait Lender: Send + Sync {
     fn read_at(&self, into: &mut [u8], offset: u64) -> io::Result<()>;
+}
+
+/// Bytes for the cache, with those of their checksums that were worked out as they arrived.
+pub struct Fresh {
+    pub data: Bytes,
+    pub checksums: Checksums,
+}
+
+impl From<Bytes> for Fresh {
+    fn from(data: Bytes) -> Self {
+        Fresh { data, checksums: Checksums::default() }
+    }
 }
 
 /// An extent that was there when it was looked up.
@@ -158,7 +171,9 @@ impl Cache {
     fn read_extent(&self, extent: &Extent, range: Range<u64>) -> io::Result<Bytes> {
         let ExtentFile { offset, .. } = extent.file;
         match &extent.place {
-            Place::Queued(data) => Ok(data.slice((range.start - offset) as usize..(range.end - offset) as usize)),
+            Place::Queued(fresh) => {
+                Ok(fresh.data.slice((range.start - offset) as usize..(range.end - offset) as usize))
+            }
             Place::Filed(blob) => ExtentFile { blob: *blob, ..extent.file }.read(&self.folder, range),
             Place::Lent(lender) => {
                 let mut data = Buffer::new(range.end - range.start);
@@ -172,20 +187,22 @@ impl Cache {
         self.miss_bytes.fetch_add(bytes, Relaxed);
     }
 
-    /// Keeps `data` if the disk is keeping up and this blob has not had its share.
-    pub fn offer(&self, blob: BlobId, offset: u64, data: Bytes) {
-        let len = data.len() as u64;
+    /// Keeps the bytes if the disk is keeping up and this blob has not had its share.
+    pub fn offer(&self, blob: BlobId, offset: u64, fresh: Fresh) {
+        let len = fresh.data.len() as u64;
         self.change(|index| {
             if index.queued + len <= self.most_queued && self.admits(index, blob, len) {
-                self.add(index, blob, offset..offset + len, Place::Queued(data));
+                self.add(index, blob, offset..offset + len, Place::Queued(fresh.into()));
             }
         });
     }
 
-    /// Keeps `data`, and waits for the disk if need be.
-    pub async fn insert(&self, blob: BlobId, offset: u64, data: Bytes) {
+    /// Keeps the bytes, and waits for the disk if need be.
+    pub async fn insert(&self, blob: BlobId, offset: u64, fresh: Fresh) {
         self.until(|index| index.queued <= self.most_queued / 2).await;
-        self.change(|index| self.add(index, blob, offset..offset + data.len() as u64, Place::Queued(data)));
+        self.change(|index| {
+            self.add(index, blob, offset..offset + fresh.data.len() as u64, Place::Queued(fresh.into()))
+        });
     }
 
     /// Keeps `range` of a blob that has just been written from `lender`.
@@ -300,8 +317,8 @@ mod tests {
         let folder = tempfile::tempdir().unwrap();
         let cache = Cache::open(folder.path(), 16 * MIB + MIB / 2, 64 * MIB).unwrap();
         let data = Bytes::from(vec![7; MIB as usize]);
-        (0..16).for_each(|n| cache.offer(id(&n.to_string()), 0, data.clone()));
-        (0..40).for_each(|n| cache.offer(id("huge"), n * MIB, data.clone()));
+        (0..16).for_each(|n| cache.offer(id(&n.to_string()), 0, data.clone().into()));
+        (0..40).for_each(|n| cache.offer(id("huge"), n * MIB, data.clone().into()));
         cache.settled().await;
         assert_eq!((0..16).filter(|n| holds(&cache, id(&n.to_string()), 0)).count(), 12);
         assert_eq!(fs::read_dir(folder.path().join(FOLDER)).unwrap().count(), 16);
@@ -311,8 +328,8 @@ mod tests {
     async fn carried_extents_are_found_under_the_new_name_after_a_restart() {
         let folder = tempfile::tempdir().unwrap();
         let cache = Cache::open(folder.path(), 16 * MIB, 64 * MIB).unwrap();
-        cache.offer(id("old"), 0, Bytes::from_static(b"kept"));
-        cache.offer(id("old"), 4, Bytes::from_static(b"edited"));
+        cache.offer(id("old"), 0, Bytes::from_static(b"kept").into());
+        cache.offer(id("old"), 4, Bytes::from_static(b"edited").into());
         cache.settled().await;
         cache.carry_over(id("old"), id("new"), |range| range.end <= 4);
         cache.settled().await;

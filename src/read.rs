@@ -132,7 +132,7 @@ impl Reader {
 
     async fn gather(self: &Arc<Self>, blob: &Arc<Blob>, range: Range<u64>, is_served: bool) -> Result<Vec<Bytes>> {
         if self.cache().is_none() {
-            return Ok(vec![self.request(blob, range).await?]);
+            return Ok(vec![self.request(blob, range, &mut |_| {}).await?]);
         }
         // Every request starts before any is waited for.
         let (mut parts, mut at) = (Vec::new(), range.start);
@@ -271,15 +271,7 @@ impl Reader {
         tokio::spawn(async move {
             let outcome = match hit {
                 Some(hit) => reader.load(&blob, range, hit).await,
-                None => {
-                    let outcome = reader.download(&blob, range.clone()).await;
-                    match (outcome.clone(), purpose) {
-                        (Ok(data), Purpose::Warming) => reader.shared.cache.insert(blob.id, range.start, data).await,
-                        (Ok(data), _) => reader.shared.cache.offer(blob.id, range.start, data),
-                        (Err(_), _) => {}
-                    }
-                    outcome
-                }
+                None => reader.download_into_cache(&blob, range, purpose).await,
             };
             if outcome.is_err() || purpose == Purpose::Warming {
                 reader.resident.lock().remove(blob.id, &filled);
@@ -288,6 +280,16 @@ impl Reader {
             let _ = filled.data.set(outcome);
         });
         extent
+    }
+
+    async fn download_into_cache(&self, blob: &Blob, range: Range<u64>, purpose: Purpose) -> Result<Bytes> {
+        let fresh = self.download(blob, range.clone()).await?;
+        let data = fresh.data.clone();
+        match purpose {
+            Purpose::Warming => self.shared.cache.insert(blob.id, range.start, fresh).await,
+            _ => self.shared.cache.offer(blob.id, range.start, fresh),
+        }
+        Ok(data)
     }
 
     /// Drops a blob from memory and from the cache, and says how many bytes of disk that frees.

@@ -13,8 +13,7 @@ pub mod s3;
 mod xml;
 
 use std::ops::Range;
-use std::sync::{Arc, OnceLock};
-use std::time::Instant;
+use std::sync::Arc;
 
 use async_trait::async_trait;
 use bytes::Bytes;
@@ -131,6 +130,9 @@ pub struct Block {
     pub committed: bool,
 }
 
+/// A store that can tell shows it all of a read that is there so far, whenever there is more.
+pub type Arrivals<'a> = &'a mut (dyn FnMut(&[u8]) + Send);
+
 #[async_trait]
 pub trait Store: Send + Sync + 'static {
     /// The address of the root, with a final slash and no credential. With a key appended it names
@@ -176,18 +178,11 @@ pub trait Store: Send + Sync + 'static {
     async fn list(&self, request: &ListRequest) -> Result<Page>;
 
     /// Fills `into`, which lies within the blob, from `offset` on. `Changed` if that version is gone.
-    /// A store that can tell notes in `answered` when the service began to answer, which shows a slow request early.
-    async fn read_timed(
-        &self,
-        blob: Pinned<'_>,
-        offset: u64,
-        into: &mut [u8],
-        answered: &OnceLock<Instant>,
-    ) -> Result<()>;
+    async fn read_watched(&self, blob: Pinned<'_>, offset: u64, into: &mut [u8], arrived: Arrivals<'_>) -> Result<()>;
 
-    /// For callers. A store implements `read_timed`.
+    /// For callers. A store implements `read_watched`.
     async fn read(&self, blob: Pinned<'_>, offset: u64, into: &mut [u8]) -> Result<()> {
-        self.read_timed(blob, offset, into, &OnceLock::new()).await
+        self.read_watched(blob, offset, into, &mut |_| {}).await
     }
 
     /// Stores a whole block blob in one request. Missing parents appear by themselves.

@@ -19,6 +19,22 @@ const CHECKED: u64 = 64 * KIB;
 const FOLDER_ENTRY: u64 = 256;
 const SUM_LEN: u64 = 8;
 
+/// Those of the first pieces of some bytes. Just after these have arrived, they take a fifth of the time.
+#[derive(Clone, Default)]
+pub struct Checksums(Vec<u64>);
+
+impl Checksums {
+    /// `so_far` begins with the same bytes each time.
+    pub fn extend(&mut self, so_far: &[u8]) {
+        self.add(&so_far[..so_far.len() / CHECKED as usize * CHECKED as usize]);
+    }
+
+    fn add(&mut self, data: &[u8]) {
+        let pieces = data.chunks(CHECKED as usize).skip(self.0.len());
+        self.0.extend(pieces.map(|piece| checksum(Crc64Nvme, piece)));
+    }
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct ExtentFile {
     pub blob: BlobId,
@@ -51,10 +67,10 @@ impl ExtentFile {
         (len > 0 && offset.checked_add(len).is_some() && file.name() == name).then_some(file)
     }
 
-    pub fn write(&self, folder: &Path, data: &[u8]) -> io::Result<()> {
+    pub fn write(&self, folder: &Path, data: &[u8], known: Checksums) -> io::Result<()> {
         let file = OpenOptions::new().write(true).create_new(true).mode(0o600).open(folder.join(self.name()))?;
         direct::write_at(&file, data, 0)?;
-        file.write_all_at(&self.sums(0, data).flatten().collect::<Vec<u8>>(), self.len)
+        file.write_all_at(&self.sums(0, data, known).flatten().collect::<Vec<u8>>(), self.len)
     }
 
     /// Reads `range` of the blob, which lies within this extent.
@@ -66,16 +82,16 @@ impl ExtentFile {
         direct::read_at(&file, &mut data, first)?;
         let mut sums = vec![0; ((end - first).div_ceil(CHECKED) * SUM_LEN) as usize];
         file.read_exact_at(&mut sums, self.len + first / CHECKED * SUM_LEN)?;
-        if !self.sums(first, &data).flatten().eq(sums) {
+        if !self.sums(first, &data, Checksums::default()).flatten().eq(sums) {
             return Err(io::Error::new(io::ErrorKind::InvalidData, "its checksum is wrong"));
         }
         Ok(data.freeze().slice((from - first) as usize..(to - first) as usize))
     }
 
-    fn sums(&self, first: u64, data: &[u8]) -> impl Iterator<Item = [u8; SUM_LEN as usize]> {
-        data.chunks(CHECKED as usize)
-            .zip((self.offset + first..).step_by(CHECKED as usize))
-            .map(|(piece, at)| (checksum(Crc64Nvme, piece) ^ self.stamp ^ at).to_le_bytes())
+    fn sums(&self, first: u64, data: &[u8], mut known: Checksums) -> impl Iterator<Item = [u8; SUM_LEN as usize]> {
+        known.add(data);
+        let places = (self.offset + first..).step_by(CHECKED as usize);
+        known.0.into_iter().zip(places).map(|(sum, at)| (sum ^ self.stamp ^ at).to_le_bytes())
     }
 }
 
@@ -92,7 +108,9 @@ mod tests {
             let (blob, offset, len) = (BlobId::new("s/", "k", "v"), rng.u64(..1 << 40), data.len() as u64);
             let file = ExtentFile { blob, offset, len, stamp };
             assert_eq!(ExtentFile::from_name(&file.name()), Some(file));
-            file.write(folder.path(), &data).unwrap();
+            let mut known = Checksums::default();
+            (0..data.len()).step_by(rng.usize(1000..400_000)).for_each(|len| known.extend(&data[..len]));
+            file.write(folder.path(), &data, known).unwrap();
             let from = rng.u64(..len);
             let to = rng.u64(from + 1..=len);
             assert!(file.read(folder.path(), offset + from..offset + to).unwrap() == data[from as usize..to as usize]);

@@ -85,7 +85,8 @@ impl Cache {
             return fs::rename(self.folder.join(ExtentFile { blob, ..file }.name()), self.folder.join(file.name()));
         }
         self.make_room(file)?;
-        file.write(&self.folder, &self.read_extent(extent, file.range())?)
+        let known = if let Place::Queued(fresh) = &extent.place { fresh.checksums.clone() } else { Default::default() };
+        file.write(&self.folder, &self.read_extent(extent, file.range())?, known)
     }
 
     fn make_room(&self, file: ExtentFile) -> io::Result<()> {

@@ -4,11 +4,10 @@ use std::collections::{BTreeMap, HashSet, VecDeque};
 use std::ops::Range;
 use std::sync::Arc;
 
-use bytes::Bytes;
 use lru::LruCache;
 
 use super::extent_file::ExtentFile;
-use super::{BlobId, Lender};
+use super::{BlobId, Fresh, Lender};
 use crate::host::KIB;
 
 /// Each extent counts as this much at least, which bounds the index's memory and the number of files.
@@ -17,7 +16,7 @@ const LEAST_CHARGE: u64 = 32 * KIB;
 #[derive(Clone)]
 pub enum Place {
     /// In memory, waiting for the filler.
-    Queued(Bytes),
+    Queued(Arc<Fresh>),
     /// In someone else's file, waiting for the filler.
     Lent(Arc<dyn Lender>),
     /// On disk under this blob's name, which lags behind a rename.

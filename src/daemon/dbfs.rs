@@ -2,8 +2,8 @@
 
 use std::collections::BTreeMap;
 use std::os::unix::ffi::OsStringExt;
-use std::sync::{Arc, OnceLock};
-use std::time::{Instant, SystemTime};
+use std::sync::Arc;
+use std::time::SystemTime;
 
 use async_trait::async_trait;
 use bytes::Bytes;
@@ -11,7 +11,7 @@ use bytes::Bytes;
 use super::tree::{BRANCHES, Tree};
 use crate::error::{ErrorKind, Result};
 use crate::store::{
-    Capabilities, Change, Details, ListRequest, Listed, Object, ObjectKind, Page, Pinned, Store, Upload,
+    Arrivals, Capabilities, Change, Details, ListRequest, Listed, Object, ObjectKind, Page, Pinned, Store, Upload,
 };
 
 pub struct DbfsRoot {
@@ -90,15 +90,9 @@ impl Store for DbfsRoot {
         Ok(page)
     }
 
-    async fn read_timed(
-        &self,
-        blob: Pinned<'_>,
-        offset: u64,
-        into: &mut [u8],
-        answered: &OnceLock<Instant>,
-    ) -> Result<()> {
+    async fn read_watched(&self, blob: Pinned<'_>, offset: u64, into: &mut [u8], arrived: Arrivals<'_>) -> Result<()> {
         let Some((_, target)) = self.links.get(blob.key) else {
-            return self.store.read_timed(blob, offset, into, answered).await;
+            return self.store.read_watched(blob, offset, into, arrived).await;
         };
         let part = target.get(offset as usize..offset as usize + into.len());
         into.copy_from_slice(part.ok_or_else(|| ErrorKind::Changed.because("the link has another target now"))?);

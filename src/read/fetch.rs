@@ -9,10 +9,12 @@ use std::time::{Duration, Instant};
 use bytes::Bytes;
 use lru::LruCache;
 
+use super::hedge::Hedger;
 use super::{Blob, Reader};
-use crate::cache::{BlobId, Hit};
+use crate::cache::{BlobId, Checksums, Fresh, Hit};
 use crate::error::Result;
 use crate::host::Buffer;
+use crate::store::Arrivals;
 
 const MOST_PROOFS: NonZeroUsize = NonZeroUsize::new(16_384).unwrap();
 /// An ACL can be withdrawn without a new version, so a proof for one blob does not last.
@@ -47,51 +49,43 @@ impl Reader {
 
     pub(super) async fn load(self: &Arc<Self>, blob: &Blob, range: Range<u64>, hit: Hit) -> Result<Bytes> {
         if !self.may_use_cache(blob) {
-            self.request(blob, range.start..range.start + 1).await?;
+            self.request(blob, range.start..range.start + 1, &mut |_| {}).await?;
         }
         let (reader, wanted) = (self.clone(), range.clone());
         match tokio::task::spawn_blocking(move || reader.read_cached(&hit, wanted)).await {
             Ok(Some(data)) => Ok(data),
-            _ => self.download(blob, range).await,
+            _ => self.download(blob, range).await.map(|fresh| fresh.data),
         }
     }
 
-    /// Reads from the service, and sends a second copy if the first is far slower than its peers.
-    pub(super) async fn download(&self, blob: &Blob, range: Range<u64>) -> Result<Bytes> {
-        let (len, started) = (range.end - range.start, Instant::now());
+    pub(super) async fn download(&self, blob: &Blob, range: Range<u64>) -> Result<Fresh> {
+        let (len, started, answered) = (range.end - range.start, Instant::now(), OnceLock::new());
         self.shared.cache.count_miss(len);
         self.miss_bytes.fetch_add(len, Relaxed);
-        let patience = self.hedger.lock().patience(len).filter(|_| self.speculates());
-        let answered = OnceLock::new();
-        let second = async {
-            let patience = patience?;
-            tokio::time::sleep(patience.for_answer).await;
-            if answered.get().is_some() {
-                tokio::time::sleep_until((started + patience.for_end?).into()).await;
-            }
-            if !self.hedger.lock().take_turn() {
-                return None;
-            }
-            self.request(blob, range.clone()).await.ok()
+        let send = || async {
+            let mut checksums = Checksums::default();
+            let mut arrived = |so_far: &[u8]| {
+                answered.get_or_init(|| started.elapsed());
+                checksums.extend(so_far);
+            };
+            let data = self.request(blob, range.clone(), &mut arrived).await?;
+            Ok(Fresh { data, checksums })
         };
-        let data = tokio::select! {
-            biased;
-            first = self.request_timed(blob, range.clone(), &answered) => first?,
-            Some(second) = second => second,
+        let patience = |hedger: &mut Hedger| match answered.get() {
+            None => hedger.answers.patience(1.0),
+            Some(_) => hedger.ends(len).patience(1.0),
         };
-        self.hedger.lock().record(len, answered.get().map(|at| *at - started), started.elapsed());
-        Ok(data)
+        let (fresh, took) = self.hedged(send, patience).await?;
+        let hedger = &mut *self.hedger.lock();
+        hedger.answers.record(answered.get().copied().unwrap_or(took));
+        hedger.ends(len).record(took);
+        Ok(fresh)
     }
 
-    pub(super) async fn request(&self, blob: &Blob, range: Range<u64>) -> Result<Bytes> {
-        self.request_timed(blob, range, &OnceLock::new()).await
-    }
-
-    async fn request_timed(&self, blob: &Blob, range: Range<u64>, answered: &OnceLock<Instant>) -> Result<Bytes> {
+    pub(super) async fn request(&self, blob: &Blob, range: Range<u64>, arrived: Arrivals<'_>) -> Result<Bytes> {
         let (epoch, started) = (self.store.credential_epoch(), Instant::now());
         let mut data = Buffer::new(range.end - range.start);
-        self.store.read_timed(blob.pinned(), range.start, &mut data, answered).await?;
-        answered.get_or_init(Instant::now);
+        self.store.read_watched(blob.pinned(), range.start, &mut data, arrived).await?;
         let mut proofs = self.proofs.lock();
         if proofs.epoch < epoch {
             *proofs = Proofs { epoch, ..Proofs::default() };

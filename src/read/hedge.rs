@@ -1,65 +1,109 @@
-//! When a read has fallen so far behind its peers that a second copy is worth sending.
+//! Sending a second copy of a request that has fallen far behind its peers.
 
 use std::collections::VecDeque;
-use std::time::Duration;
+use std::time::{Duration, Instant};
+
+use super::Reader;
+use crate::error::Result;
+use crate::store::{ListRequest, Object, Page};
 
 const SAMPLES: usize = 64;
-const FEWEST_SAMPLES: usize = 6;
-/// One read in this many may be sent twice.
-const READS_PER_HEDGE: u32 = 25;
-const MOST_SAVED: u32 = 4 * READS_PER_HEDGE;
+/// With fewer than this, the slowest counts as usual.
+const ENOUGH_SAMPLES: usize = 8;
+/// One request in this many may be sent twice.
+const REQUESTS_PER_TURN: u32 = 25;
+const MOST_SAVED: u32 = 4 * REQUESTS_PER_TURN;
 /// Below this, lateness is the scheduler's and not the service's.
 const LEAST_LATENESS: Duration = Duration::from_millis(8);
+/// Listing this many entries takes about as long as a round trip.
+const ENTRIES_PER_TRIP: usize = 100;
+const LARGEST_PAGE: usize = 5000;
 
-/// How long the latest reads took.
+/// How long the latest requests of one kind took.
 #[derive(Default)]
-struct Times(VecDeque<Duration>);
+pub struct Times(VecDeque<Duration>);
 
 impl Times {
-    fn record(&mut self, took: Duration) {
+    pub fn record(&mut self, took: Duration) {
         self.0.truncate(SAMPLES - 1);
         self.0.push_front(took);
     }
 
-    fn patience(&self) -> Option<Duration> {
+    /// How long a request that is `weight` times the work may take before it counts as slow.
+    pub fn patience(&self, weight: f32) -> Option<Duration> {
         let (mut times, count) = (Vec::from(self.0.clone()), self.0.len());
-        (count >= FEWEST_SAMPLES).then(|| {
-            let usual = *times.select_nth_unstable(count * 7 / 8 - 1).1;
-            usual + LEAST_LATENESS.max(usual / 2)
-        })
+        let rank = if count < ENOUGH_SAMPLES { count } else { count * 7 / 8 }.checked_sub(1)?;
+        let usual = times.select_nth_unstable(rank).1.mul_f32(weight);
+        Some(usual + LEAST_LATENESS.max(usual / 2))
     }
-}
-
-/// How long a read may take to be answered, and to end, before it counts as slow.
-pub struct Patience {
-    pub for_answer: Duration,
-    pub for_end: Option<Duration>,
 }
 
 #[derive(Default)]
 pub struct Hedger {
-    answers: Times,
-    /// For each class of sizes.
+    /// Until a read's first bytes, or a blob's properties.
+    pub answers: Times,
+    /// Until a read's last bytes, for each class of sizes.
     ends: [Times; 5],
-    reads_saved: u32,
-}
-
-fn size_class(len: u64) -> usize {
-    (len >> 17).checked_ilog2().map_or(0, |log| (log as usize + 1).min(4))
+    /// For each round trip's worth of a listing.
+    pages: Times,
+    saved: u32,
 }
 
 impl Hedger {
-    pub fn patience(&self, len: u64) -> Option<Patience> {
-        Some(Patience { for_answer: self.answers.patience()?, for_end: self.ends[size_class(len)].patience() })
+    pub fn ends(&mut self, len: u64) -> &mut Times {
+        &mut self.ends[(len >> 17).checked_ilog2().map_or(0, |log| (log as usize + 1).min(4))]
     }
 
-    pub fn record(&mut self, len: u64, until_answer: Option<Duration>, until_end: Duration) {
-        until_answer.into_iter().for_each(|took| self.answers.record(took));
-        self.ends[size_class(len)].record(until_end);
-        self.reads_saved = MOST_SAVED.min(self.reads_saved + 1);
+    fn take_turn(&mut self) -> bool {
+        self.saved.checked_sub(REQUESTS_PER_TURN).map(|left| self.saved = left).is_some()
+    }
+}
+
+impl Reader {
+    pub async fn stat(&self, key: &str) -> Result<Option<Object>> {
+        let (found, took) = self.hedged(|| self.store.stat(key), |hedger| hedger.answers.patience(1.0)).await?;
+        self.hedger.lock().answers.record(took);
+        Ok(found)
     }
 
-    pub fn take_turn(&mut self) -> bool {
-        self.reads_saved.checked_sub(READS_PER_HEDGE).map(|left| self.reads_saved = left).is_some()
+    pub async fn list(&self, request: &ListRequest) -> Result<Page> {
+        let weight = |entries: usize| 1.0 + entries as f32 / ENTRIES_PER_TRIP as f32;
+        let patience = |hedger: &mut Hedger| hedger.pages.patience(weight(request.limit.unwrap_or(LARGEST_PAGE)));
+        let (page, took) = self.hedged(|| self.store.list(request), patience).await?;
+        self.hedger.lock().pages.record(took.div_f32(weight(page.entries.len())));
+        Ok(page)
+    }
+
+    /// The outcome of the first copy, or the success of a second that overtakes it, and how long that took in all.
+    pub(super) async fn hedged<T, F: Future<Output = Result<T>>>(
+        &self,
+        send: impl Fn() -> F,
+        patience: impl Fn(&mut Hedger) -> Option<Duration>,
+    ) -> Result<(T, Duration)> {
+        let started = Instant::now();
+        let time_left = || {
+            let (hedger, waited) = (&mut *self.hedger.lock(), started.elapsed());
+            match patience(hedger).map(|patience| patience.checked_sub(waited)) {
+                Some(Some(left)) => Some(left),
+                Some(None) if hedger.take_turn() => None,
+                // The requests that end meanwhile bring samples and turns.
+                _ => Some(LEAST_LATENESS.max(waited / 4)),
+            }
+        };
+        let second = async {
+            while let Some(left) = time_left() {
+                tokio::time::sleep(left).await;
+            }
+            // Most requests never need room for a second.
+            Box::pin(send()).await
+        };
+        let answer = tokio::select! {
+            biased;
+            first = send() => first?,
+            Ok(second) = second, if self.speculates() => second,
+        };
+        let hedger = &mut *self.hedger.lock();
+        hedger.saved = MOST_SAVED.min(hedger.saved + 1);
+        Ok((answer, started.elapsed()))
     }
 }

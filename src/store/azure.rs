@@ -20,9 +20,8 @@ mod sas;
 mod transfer;
 mod upload;
 
+use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, OnceLock};
-use std::time::Instant;
 
 use async_trait::async_trait;
 use bytes::Bytes;
@@ -30,7 +29,7 @@ use http::Method;
 
 use super::rotation::{Loader, Rotating};
 use super::{
-    Capabilities, Change, Condition, Contact, ListRequest, Object, Page, Pinned, RequestCounts, Store, Upload,
+    Arrivals, Capabilities, Change, Condition, Contact, ListRequest, Object, Page, Pinned, RequestCounts, Store, Upload,
 };
 use crate::error::{ErrorKind, Result};
 use crate::net::{Http, Patience};
@@ -186,18 +185,12 @@ impl Store for Azure {
         self.list_page(request).await
     }
 
-    async fn read_timed(
-        &self,
-        blob: Pinned<'_>,
-        offset: u64,
-        into: &mut [u8],
-        answered: &OnceLock<Instant>,
-    ) -> Result<()> {
+    async fn read_watched(&self, blob: Pinned<'_>, offset: u64, into: &mut [u8], arrived: Arrivals<'_>) -> Result<()> {
         if into.is_empty() {
             return Ok(());
         }
         let request = Request::blob(Method::GET, blob.key).expecting(Some(blob.object))?;
-        let outcome = self.client.send_into(&request, &mut Sink::Range { offset, into, answered }).await;
+        let outcome = self.client.send_into(&request, &mut Sink::Range { offset, into, filled: 0, arrived }).await;
         outcome.map(drop).map_err(|failure| failure.pinned().error)
     }
 

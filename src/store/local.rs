@@ -11,8 +11,7 @@ mod place;
 use std::fs::File;
 use std::os::unix::fs::FileExt;
 use std::path::Path;
-use std::sync::{Arc, OnceLock};
-use std::time::Instant;
+use std::sync::Arc;
 
 use async_trait::async_trait;
 use bytes::Bytes;
@@ -20,7 +19,7 @@ use rustix::fs::{AtFlags, Mode, RenameFlags};
 use rustix::io::Errno;
 use tokio::runtime::{Handle, RuntimeFlavor};
 
-use super::{Capabilities, Change, ListRequest, Object, ObjectKind, Page, Pinned, Store, Upload};
+use super::{Arrivals, Capabilities, Change, ListRequest, Object, ObjectKind, Page, Pinned, Store, Upload};
 use crate::error::{Error, ErrorKind, Result};
 use draft::{Part, Spool};
 use place::{Found, Root};
@@ -142,7 +141,7 @@ impl Store for Local {
         on_disk(&request.prefix, || listing::page(&self.root, request))
     }
 
-    async fn read_timed(&self, blob: Pinned<'_>, offset: u64, into: &mut [u8], _: &OnceLock<Instant>) -> Result<()> {
+    async fn read_watched(&self, blob: Pinned<'_>, offset: u64, into: &mut [u8], _: Arrivals<'_>) -> Result<()> {
         on_disk(blob.key, || {
             let found = self.pinned(blob)?;
             if let Some(target) = &found.link_target {

@@ -2,8 +2,8 @@
 
 mod wire;
 
-use std::sync::{Arc, OnceLock};
-use std::time::{Duration, Instant, SystemTime};
+use std::sync::Arc;
+use std::time::{Duration, SystemTime};
 
 use async_trait::async_trait;
 use bytes::Bytes;
@@ -19,7 +19,7 @@ use url::Url;
 use super::counters::Billed;
 use super::rotation::{Loader, Rotating};
 use super::{
-    Capabilities, Change, Condition, Contact, Details, ListRequest, Listed, Object, ObjectKind, Page, Pinned,
+    Arrivals, Capabilities, Change, Condition, Contact, Details, ListRequest, Listed, Object, ObjectKind, Page, Pinned,
     RequestCounts, Store, Upload,
 };
 use crate::error::{ErrorKind, Result};
@@ -286,12 +286,12 @@ impl Store for S3 {
             .map_err(|refusal| self.explain(refusal, &request.prefix))
     }
 
-    async fn read_timed(
+    async fn read_watched(
         &self,
         blob: Pinned<'_>,
         mut offset: u64,
         mut into: &mut [u8],
-        _: &OnceLock<Instant>,
+        _: Arrivals<'_>,
     ) -> Result<()> {
         let (path, mut backoff) = (&self.path(blob.key)?, Backoff::new(Patience::ORDINARY));
         let explain = |refusal| self.explain(refusal, blob.key);

@@ -83,7 +83,7 @@ impl Vfs {
     }
 
     pub(super) async fn list_page(&self, request: &ListRequest) -> Result<Page> {
-        let page = self.store().list(request).await;
+        let page = self.reader.list(request).await;
         self.was_refused_listing.store(page.as_ref().is_err_and(|error| error.kind == ErrorKind::Denied), Relaxed);
         page
     }
@@ -136,7 +136,7 @@ impl Vfs {
         let mut intake = Intake::new(ino, &inquiry.key, inquiry.asked);
         let request =
             ListRequest { prefix: intake.prefix.clone(), recursive: true, limit: Some(most), ..ListRequest::default() };
-        let page = self.store().list(&request).await?;
+        let page = self.reader.list(&request).await?;
         let cut_at = page.next.map(|_| page.entries.last().map_or_else(String::new, |last| last.key.clone()));
         let tree = &mut self.state.lock().tree;
         if !inquiry.is_current(tree) {

@@ -202,7 +202,7 @@ impl Vfs {
             known.is_some_and(|ino| state.tree.node(ino).is_ok_and(|node| node.object.is_some()))
         };
         // On a flat account a folder may be no more than the start of other names, and then wins over a blob.
-        let stat = self.store().stat(&inquiry.key);
+        let stat = self.reader.stat(&inquiry.key);
         let (object, beneath) = if self.store().capabilities().hierarchical {
             (stat.await?, None)
         } else if has_blob {

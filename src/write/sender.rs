@@ -242,7 +242,7 @@ impl Sender {
         let id = self.reader.blob(shipment.change.key.to_owned(), object.clone()).id;
         cache.evict(id);
         for start in (0..data.len()).step_by(LARGEST_EXTENT as usize) {
-            cache.offer(id, start as u64, data.slice(start..data.len().min(start + LARGEST_EXTENT as usize)));
+            cache.offer(id, start as u64, data.slice(start..data.len().min(start + LARGEST_EXTENT as usize)).into());
         }
     }
 

@@ -2,8 +2,8 @@
 
 use std::convert::Infallible;
 use std::pin::{Pin, pin};
+use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
-use std::sync::{Arc, OnceLock};
 use std::task::{Context, Poll};
 use std::time::Duration;
 
@@ -19,6 +19,8 @@ use crate::error::Error;
 use crate::host::apart;
 use crate::net::{Account, Body, Fault, Http, Setback, Stage, payload};
 
+use crate::store::Arrivals;
+
 /// A larger body is handed over in frames of this size, so that its progress can be seen.
 const FRAME: usize = 256 << 10;
 /// How many stall limits an upload may sit in the socket's buffer while others use the link.
@@ -29,11 +31,12 @@ const MAX_REPLY: usize = 256 << 20;
 /// Where the body of a successful reply goes.
 pub(super) enum Sink<'a> {
     Whole,
-    /// What is still missing of a range, which is all that a further attempt asks for.
+    /// A further attempt asks only for what has not been filled.
     Range {
         offset: u64,
         into: &'a mut [u8],
-        answered: &'a OnceLock<std::time::Instant>,
+        filled: usize,
+        arrived: Arrivals<'a>,
     },
 }
 
@@ -45,7 +48,7 @@ pub(super) enum Trouble {
 
 impl Sink<'_> {
     pub fn missing(&self) -> usize {
-        if let Sink::Range { into, .. } = self { into.len() } else { 0 }
+        if let Sink::Range { into, filled, .. } = self { into.len() - filled } else { 0 }
     }
 
     pub fn name_range(&self, headers: &mut HeaderMap) {
@@ -55,8 +58,8 @@ impl Sink<'_> {
     }
 
     fn range(&self) -> Option<String> {
-        let Sink::Range { offset, into, .. } = self else { return None };
-        Some(format!("{offset}-{}", offset + into.len() as u64 - 1))
+        let Sink::Range { offset, into, filled, .. } = self else { return None };
+        Some(format!("{}-{}", offset + *filled as u64, offset + into.len() as u64 - 1))
     }
 }
 
@@ -83,17 +86,16 @@ pub(super) async fn exchange(
     if sink.range().is_some_and(|wanted| sent != Some(&wanted)) {
         return Err(Trouble::Fatal(garbled("does not hold the range that was asked for")));
     }
-    let Sink::Range { offset, into, answered } = sink else {
+    let Sink::Range { into, filled, arrived, .. } = sink else {
         return receive_whole(&mut body, &mut reply.body, stall_limit).await.map(|()| reply);
     };
-    while !into.is_empty() {
-        let count = within(stall_limit, body.read(into)).await?;
+    while *filled < into.len() {
+        let count = within(stall_limit, body.read(&mut into[*filled..])).await?;
         if count == 0 {
             return Err(lost(Setback::Broken, "the reply ended early"));
         }
-        answered.get_or_init(std::time::Instant::now);
-        *into = &mut std::mem::take(into)[count..];
-        *offset += count as u64;
+        *filled += count;
+        arrived(&into[..*filled]);
     }
     match within(stall_limit, body.read(&mut [0])).await {
         Ok(1) => Err(Trouble::Fatal(garbled("is too long"))),
