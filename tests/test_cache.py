@@ -70,12 +70,13 @@ def test_the_cache_outlives_a_rotated_secret(server, warm, read_all):
     assert read_all(warm) < LISTINGS
 
 
-def test_warm_and_evict(warm, read_all):
+def test_warm_and_evict(server, warm, read_all):
     warm.host.restart()
     assert read_all(warm) < LISTINGS
     warm.host.run("cache", "evict", "/mnt/data/big")
     warm.host.restart()
-    assert SIZES["big"] <= read_all(warm) < SIZES["big"] + MIB
+    assert downloaded(server, (warm / "big").read_bytes) >= SIZES["big"]
+    assert read_all(warm) < LISTINGS
 
 
 def test_a_new_version_of_the_same_size_is_not_served_from_the_cache(warm):

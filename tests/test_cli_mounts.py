@@ -201,10 +201,11 @@ def test_a_busy_unmount_names_the_holders(host, flat):
     assert host.mount_points() == []
 
 
-def test_commands_at_the_same_moment_lose_no_entry(host, flat):
+@pytest.mark.parametrize("alike", [2, 6])
+def test_commands_at_the_same_moment_lose_no_entry(host, flat, alike):
     words = ["--endpoint", flat.endpoint, *key(flat), "--if-not-exists"]
-    commands = [host.command("mount", flat.source, f"/mnt/m{number % 8}", *words) for number in range(16)]
-    assert [process.wait() for process in [subprocess.Popen(command, env=host.env) for command in commands]] == [0] * 16
+    commands = [host.command("mount", flat.source, f"/mnt/m{number // alike}", *words) for number in range(8 * alike)]
+    assert {process.wait() for process in [subprocess.Popen(command, env=host.env) for command in commands]} == {0}
     assert len(tomllib.loads(table(host))["mount"]) == len(host.mount_points()) == 8
 
 

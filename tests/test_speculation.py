@@ -238,15 +238,24 @@ def test_a_file_that_only_looks_like_parquet_is_just_bytes(store, path):
                 assert os.pread(file.fileno(), 64 * KIB, at) == data[at : at + 64 * KIB]
 
 
-def test_a_read_far_slower_than_its_peers_is_sent_again(server, store, path):
-    server.seed(store, {"f": 256 * MIB})
-    server.fail("stall", operation="GetBlob", skip=70)
-    with server.traffic() as traffic, ThreadPoolExecutor() as pool:
-        reading = pool.submit(sh, "cat f > /dev/null", path)
-        try:
-            # Far longer than a second copy takes, and shorter than the time-out that would retry it anyway.
-            reading.result(10)
-            assert server.faults_left() == 0
-        finally:
-            server.heal()
+SLOWED = {
+    "GetBlob": "cat f > /dev/null",
+    "GetProperties": "for n in $(seq 150); do test -e d/f; done",
+    "ListBlobs": "for n in $(seq 150); do ls d > /dev/null; done",
+}
+
+
+@pytest.mark.parametrize("operation", SLOWED)
+def test_a_request_far_slower_than_its_peers_is_sent_again(server, host, store, operation):
+    server.seed(store, {"f": 256 * MIB, "d/f": 1})
+    mount, stalls = host.mount(store, "--freshness", "0s"), 3
+    server.model(read_ms=5, list_ms=5)
+    for _ in range(stalls):
+        server.fail("stall", operation=operation, skip=40)
+    with server.traffic() as traffic:
+        sh(SLOWED[operation], mount.path)
+        assert server.faults_left() == 0
+        server.heal()
     assert traffic.bytes_down < 256 * MIB * 1.1, traffic
+    # One with no second copy times out and is tried again. On a busy machine the turn may have gone to another.
+    assert host.json("status")["mounts"][0]["requests"]["retries"] < stalls

@@ -153,7 +153,7 @@ impl Mounts {
         if let Some(spec) = wanted {
             block_in_place(|| live::check(&self.tree, path, spec))?;
             if state.live.is_none() {
-                self.tree.check(path)?;
+                self.check_free(path).await?;
             }
             proved = Some((spec.clone(), self.connect(spec).await?));
         }
@@ -175,6 +175,13 @@ impl Mounts {
             }
         }
         Ok(Prepared { proved, may_go: leaving.is_some() })
+    }
+
+    /// Waits for another command that is mounting here, whose mount the kernel shows before its slot does.
+    async fn check_free(&self, path: &str) -> Result<()> {
+        let slot = self.slot(path);
+        let _turn = slot.turn.lock().await;
+        if self.state(path).live.is_none() { self.tree.check(path) } else { Ok(()) }
     }
 
     /// A mount that is down cannot be drained.
