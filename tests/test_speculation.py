@@ -250,8 +250,8 @@ def test_a_request_far_slower_than_its_peers_is_sent_again(server, host, store, 
     server.seed(store, {"f": 256 * MIB, "d/f": 1})
     mount, stalls = host.mount(store, "--freshness", "0s"), 3
     server.model(read_ms=5, list_ms=5)
-    for _ in range(stalls):
-        server.fail("stall", operation=operation, skip=40)
+    for turn in range(1, stalls + 1):
+        server.fail("stall", operation=operation, skip=40 * turn)
     with server.traffic() as traffic:
         sh(SLOWED[operation], mount.path)
         assert server.faults_left() == 0

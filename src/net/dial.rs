@@ -21,6 +21,8 @@ use super::{Fault, Stage, exchange, is_link_local, is_loopback};
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
 /// Keeps an idle connection alive in a NAT's table.
 const KEEPALIVE: Duration = Duration::from_secs(15);
+/// After this long with nothing acknowledged, the kernel gives up a connection and the bytes that are queued on it.
+const DEAD_AFTER: Duration = Duration::from_secs(30);
 /// rustls by itself reads 4 KiB at a time.
 const TLS_READ: usize = 64 << 10;
 
@@ -81,6 +83,8 @@ async fn connect(address: &Uri) -> Result<Link, Fault> {
     connector.enforce_http(false);
     connector.set_nodelay(true);
     connector.set_keepalive(Some(KEEPALIVE));
+    connector.set_keepalive_interval(Some(KEEPALIVE));
+    connector.set_tcp_user_timeout(Some(DEAD_AFTER));
     connector.set_connect_timeout(Some(CONNECT_TIMEOUT));
     let link = connector.call(address.clone()).await.map_err(|error| {
         // The connector names its step only in words.

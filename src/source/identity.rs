@@ -72,7 +72,9 @@ fn managed(endpoint: Option<&str>, client_id: Option<String>) -> Result<Identity
     let (endpoint, header) = match (endpoint, environment("IDENTITY_ENDPOINT").zip(environment("IDENTITY_HEADER"))) {
         (Some(endpoint), _) => (endpoint.to_owned(), None),
         (None, Some((endpoint, header))) => {
-            let endpoint = Url::parse(&endpoint).map_err(|_| invalid("IDENTITY_ENDPOINT is not a URL"))?;
+            let endpoint = Url::parse(&endpoint).ok().filter(|url| !url.authority().contains('@'));
+            let endpoint =
+                endpoint.ok_or_else(|| invalid("IDENTITY_ENDPOINT must be a URL with no user or password"))?;
             return Ok(Identity::Managed { endpoint, client_id, header: Some(header.into()) });
         }
         (None, None) => {

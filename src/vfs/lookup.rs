@@ -20,6 +20,10 @@ const PROBE: usize = 100;
 const ENTRIES_PER_MISS: usize = 128;
 /// While its size is unknown, each miss pays for listing this many entries.
 const ENTRIES_RISKED_PER_MISS: usize = 250;
+/// A listing that has answered this many lookups, and more in a large folder, is worth renewing.
+const HITS_WHEN_BUSY: usize = 3;
+/// A program that looks up this many names in folder after folder walks the tree from a list of its own.
+const HITS_WHEN_WALKED: usize = 16;
 
 impl Vfs {
     /// Absence is remembered here and not by the kernel, which could not be told in time that a name
@@ -29,7 +33,7 @@ impl Vfs {
         loop {
             let found = self.with_child(parent, name, |state, child, as_of| {
                 let Some(ino) = child else {
-                    self.end_retry(state, pid);
+                    state.retries.remove(&pid);
                     return Err(ErrorKind::NotFound.because("no such name"));
                 };
                 match state.tree.folder_mut(ino) {
@@ -86,7 +90,7 @@ impl Vfs {
                 let must_ask = state.tree.child(parent, name).is_none() && state.tree.is_in_job_output(parent);
                 let cutoff = if must_ask { Some(begun) } else { fresh };
                 if let Some(as_of) = self.known(&mut state.tree, parent, name, cutoff)? {
-                    self.note_hit(&mut state.tree, parent);
+                    self.note_hit(state, parent);
                     self.renew_path(&mut state.tree, parent);
                     let child = state.tree.child(parent, name);
                     return then(state, child, as_of);
@@ -133,14 +137,16 @@ impl Vfs {
     }
 
     /// Lists a busy folder again before its listing expires, so that nobody has to wait for that.
-    fn note_hit(self: &Arc<Self>, tree: &mut Tree, parent: Ino) {
-        let Ok(folder) = tree.folder_mut(parent) else { return };
-        folder.last_used = Some(Instant::now());
-        if folder.flight.is_none() && self.is_expiring(folder.listed) {
-            folder.hits += 1;
-            if folder.hits >= 3 + folder.children.len() / ENTRIES_PER_MISS && self.reader.speculates() {
-                self.start_listing(tree, parent, Scope::AtMost(usize::MAX));
-            }
+    fn note_hit(self: &Arc<Self>, state: &mut State, parent: Ino) {
+        let Ok(folder) = state.tree.folder_mut(parent) else { return };
+        (folder.last_used, folder.hits) = (Some(Instant::now()), folder.hits + 1);
+        let is_busy = folder.hits >= HITS_WHEN_BUSY + folder.children.len() / ENTRIES_PER_MISS;
+        let is_walked = folder.hits == HITS_WHEN_WALKED && folder.last_walked.is_none();
+        if is_busy && folder.flight.is_none() && self.is_expiring(folder.listed) && self.reader.speculates() {
+            self.start_listing(&mut state.tree, parent, Scope::AtMost(usize::MAX));
+        }
+        if is_walked {
+            self.note_visit(state, parent, false);
         }
     }
 

@@ -86,7 +86,7 @@ pub struct Folder {
     /// Recent lookups that needed a request.
     pub misses: f32,
     pub last_miss: Option<Instant>,
-    /// Lookups that the listing has answered late in its life.
+    /// Lookups that the listing has answered.
     pub hits: usize,
     /// The kernel has asked for it by name since it was last asked about ahead of time.
     pub is_on_a_path: bool,

@@ -19,7 +19,20 @@ pub type Retries = FxHashMap<u32, Retry>;
 
 pub struct Retry {
     since: Instant,
-    held: Option<HandleId>,
+    held: Option<Hold>,
+}
+
+/// A handle that is closed when this is dropped, which may be under the state's lock.
+struct Hold {
+    vfs: Arc<Vfs>,
+    id: HandleId,
+}
+
+impl Drop for Hold {
+    fn drop(&mut self) {
+        let (vfs, id) = (self.vfs.clone(), self.id);
+        tokio::spawn(async move { vfs.release(id).await });
+    }
 }
 
 impl State {
@@ -30,39 +43,29 @@ impl State {
 
 impl Vfs {
     /// Runs a call on a node that its thread has just looked up.
-    pub async fn attempt<T>(self: &Arc<Self>, pid: u32, call: impl Future<Output = Result<T>>) -> Result<T> {
+    pub async fn attempt<T>(&self, pid: u32, call: impl Future<Output = Result<T>>) -> Result<T> {
+        let (is_last_try, _retry) = {
+            let state = &mut *self.state.lock();
+            (state.is_retrying(pid), state.retries.remove(&pid))
+        };
         let outcome = call.await;
-        let state = &mut *self.state.lock();
-        self.end_retry(state, pid);
-        if outcome.as_ref().is_err_and(|error| error.kind == ErrorKind::Changed) {
-            state.retries.retain(|_, retry| retry.held.is_some() || retry.since.elapsed() < AWAITED_FOR);
-            state.retries.insert(pid, Retry { since: Instant::now(), held: None });
+        if !is_last_try && outcome.as_ref().is_err_and(|error| error.kind == ErrorKind::Changed) {
+            let retries = &mut self.state.lock().retries;
+            retries.retain(|_, retry| retry.held.is_some() || retry.since.elapsed() < AWAITED_FOR);
+            retries.insert(pid, Retry { since: Instant::now(), held: None });
         }
         outcome
     }
 
-    /// Holds a file, whose blob is not leaving, until the thread's next `attempt`.
+    /// Holds a file, whose blob is not leaving, until the thread's next `attempt` has ended.
     pub(super) fn hold_for_retry(self: &Arc<Self>, state: &mut State, pid: u32, ino: Ino) -> Result<()> {
-        let since = self.end_retry(state, pid).unwrap_or_else(Instant::now);
-        let (vfs, held) = (self.clone(), self.add_handle(state, ino, Opening::default())?);
-        state.retries.insert(pid, Retry { since, held: Some(held) });
+        let (vfs, id) = (self.clone(), self.add_handle(state, ino, Opening::default())?);
+        let retry = state.retries.entry(pid).or_insert(Retry { since: Instant::now(), held: None });
+        retry.held = Some(Hold { vfs: vfs.clone(), id });
         tokio::spawn(async move {
             tokio::time::sleep(AWAITED_FOR).await;
-            let state = &mut *vfs.state.lock();
-            if state.retries.get(&pid).is_some_and(|retry| retry.held == Some(held)) {
-                vfs.end_retry(state, pid);
-            }
+            vfs.state.lock().retries.retain(|_, retry| retry.held.as_ref().is_none_or(|held| held.id != id));
         });
         Ok(())
-    }
-
-    /// Says when it began.
-    pub(super) fn end_retry(self: &Arc<Self>, state: &mut State, pid: u32) -> Option<Instant> {
-        let Retry { since, held } = state.retries.remove(&pid)?;
-        if let Some(held) = held {
-            let vfs = self.clone();
-            tokio::spawn(async move { vfs.release(held).await });
-        }
-        Some(since)
     }
 }
