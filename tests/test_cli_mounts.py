@@ -9,6 +9,8 @@ import subprocess
 import tomllib
 from datetime import timedelta
 
+import pytest
+
 from harness import fails_with
 
 WRONG_KEY = "d3JvbmctTUFSS0VSLWtleQ=="

@@ -10,9 +10,9 @@ use crate::store::{ListRequest, Object, Page};
 const SAMPLES: usize = 64;
 /// With fewer than this, the slowest counts as usual.
 const ENOUGH_SAMPLES: usize = 8;
-/// One request in this many may be sent twice.
+/// One request in this many may be sent twice, and four ahead of that.
 const REQUESTS_PER_TURN: u32 = 25;
-const MOST_SAVED: u32 = 4 * REQUESTS_PER_TURN;
+const MOST_OWED: u32 = 4 * REQUESTS_PER_TURN;
 /// Below this, lateness is the scheduler's and not the service's.
 const LEAST_LATENESS: Duration = Duration::from_millis(8);
 /// Listing this many entries takes about as long as a round trip.
@@ -46,7 +46,8 @@ pub struct Hedger {
     ends: [Times; 5],
     /// For each round trip's worth of a listing.
     pages: Times,
-    saved: u32,
+    /// The requests that have yet to end to pay for the turns taken.
+    owed: u32,
 }
 
 impl Hedger {
@@ -55,7 +56,9 @@ impl Hedger {
     }
 
     fn take_turn(&mut self) -> bool {
-        self.saved.checked_sub(REQUESTS_PER_TURN).map(|left| self.saved = left).is_some()
+        let has_turn = self.owed + REQUESTS_PER_TURN <= MOST_OWED;
+        self.owed += if has_turn { REQUESTS_PER_TURN } else { 0 };
+        has_turn
     }
 }
 
@@ -103,7 +106,7 @@ impl Reader {
             Ok(second) = second, if self.speculates() => second,
         };
         let hedger = &mut *self.hedger.lock();
-        hedger.saved = MOST_SAVED.min(hedger.saved + 1);
+        hedger.owed = hedger.owed.saturating_sub(1);
         Ok((answer, started.elapsed()))
     }
 }

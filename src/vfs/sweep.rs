@@ -25,6 +25,8 @@ const MOST_SWEEPS: usize = 16;
 const PROOF: usize = 2;
 /// In files: how many may be fetched and not yet opened.
 const FIRST_WINDOW: usize = 4;
+/// For each file that comes late.
+const WIDENED_BY: usize = 4;
 const WIDEST_WINDOW: usize = 384;
 /// Beyond the folder that the program has stayed in so far.
 const WINDOW_OUT_OF_SCOPE: usize = 12;
@@ -87,7 +89,7 @@ struct Sweep {
     id: u64,
     last: Ino,
     last_open: Instant,
-    /// The nearest folder above all that it has opened.
+    /// The nearest folder above all that it has opened, or is expected to.
     scope: Ino,
     is_reversed: bool,
     streak: usize,
@@ -153,7 +155,7 @@ impl Sweep {
 
 impl Vfs {
     pub(super) fn note_open(self: &Arc<Self>, state: &mut State, ino: Ino) {
-        let State { tree, sweeps, .. } = state;
+        let State { tree, sweeps, walk, .. } = state;
         let Some(node) = tree.node(ino).ok().filter(|node| self.reader.speculates() && node.object.is_some()) else {
             return;
         };
@@ -170,7 +172,7 @@ impl Vfs {
                 let is_late =
                     |(blob, asked): (BlobId, Instant)| asked.elapsed() < SHORT_LEAD || self.reader.is_loading(blob);
                 if sweep.ahead.remove(&ino).is_some_and(is_late) {
-                    sweep.window = WIDEST_WINDOW.min(sweep.window + 2);
+                    sweep.window = WIDEST_WINDOW.min(sweep.window + WIDENED_BY);
                 }
                 sweep
             }
@@ -186,6 +188,11 @@ impl Vfs {
         };
         (sweep.last, sweep.last_open) = (ino, Instant::now());
         sweep.scope = tree.lineage(sweep.scope).find(|&above| tree.is_under(ino, above)).unwrap_or(ROOT);
+        if sweep.streak >= PROOF && sweep.scope == node.parent {
+            // A program that came by the folder above is likely to go on with the next one in it.
+            let above = tree.node(node.parent).map_or(ROOT, |folder| folder.parent);
+            sweep.scope = if walk.has_entered(tree, above) { above } else { sweep.scope };
+        }
         sweep.known.put(ino, ());
         sweep.habits.note_open(ino, node);
         let id = sweep.id;

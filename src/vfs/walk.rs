@@ -13,6 +13,8 @@ use super::tree::{Tree, join};
 use super::{State, Vfs};
 
 const PAGE: usize = 500;
+/// For the folder that the program is waiting for.
+const AWAITED_PAGE: usize = 100;
 /// In entries: how much may be listed and not yet visited.
 const FIRST_REACH: usize = 4000;
 const FURTHEST_REACH: usize = 40_000;
@@ -47,6 +49,11 @@ impl Walk {
         self.queue.extend(subfolders.take(room).map(|(name, child)| (join(&key, name), *child)));
     }
 
+    /// Whether the program that is walking has listed this folder.
+    pub fn has_entered(&self, tree: &Tree, ino: Ino) -> bool {
+        self.began.is_some() && tree.folder(ino).is_ok_and(|folder| folder.last_walked >= self.began)
+    }
+
     pub fn tidy(&mut self) {
         if self.last_step.is_some_and(|(at, _)| at.elapsed() > STEP) {
             *self = Walk { in_flight: self.in_flight, ..Walk::default() };
@@ -68,7 +75,7 @@ impl Vfs {
         }
         let follows_sibling =
             walk.last_step.replace((now, parent)).is_some_and(|(_, last)| last == parent && key != walk.position);
-        let follows_parent = tree.folder(parent).is_ok_and(|parent| parent.last_walked >= walk.began);
+        let follows_parent = walk.has_entered(tree, parent);
         let Ok(folder) = tree.folder_mut(ino) else { return };
         let (cost, age) = (std::mem::take(&mut folder.listed_ahead), folder.listed.map(|listed| now - listed));
         (folder.last_walked, walk.position) = (Some(now), key);
@@ -99,7 +106,8 @@ impl Vfs {
             if is_behind || is_listed || folder.is_too_large || tree.is_in_work_folder(ino) || folder.flight.is_some() {
                 continue;
             }
-            let Some(flight) = self.start_listing(tree, ino, Scope::Recursive(PAGE)) else { continue };
+            let page = if key == walk.position { AWAITED_PAGE } else { PAGE };
+            let Some(flight) = self.start_listing(tree, ino, Scope::Recursive(page)) else { continue };
             walk.in_flight += 1;
             let vfs = self.clone();
             tokio::spawn(async move {
