@@ -13,8 +13,9 @@ import pytest
 from harness import GIB, KIB, MIB, eventually, seeded, sh
 
 START_UP = 32 * MIB
-# The allowance, and the few reads that are sent twice.
-STREAM_IN_FLIGHT = (64 + 8) * MIB
+# On a busy machine a few reads are late, and are sent twice.
+SECOND_COPIES = 16 * MIB
+STREAM_IN_FLIGHT = 64 * MIB + SECOND_COPIES
 
 
 @pytest.fixture
@@ -43,7 +44,7 @@ def test_a_stream_is_fetched_once_in_large_ranges(server, store, path):
     server.seed(store, {"f": 128 * MIB})
     with server.traffic() as traffic:
         sh("cat f > /dev/null", path)
-    assert traffic.bytes_down < 128 * MIB * 1.1 and traffic.total < 128, traffic
+    assert traffic.bytes_down <= 128 * MIB + SECOND_COPIES and traffic.total < 128, traffic
 
 
 @pytest.mark.parametrize("read", [4 * KIB, MIB, 64 * MIB])
@@ -110,7 +111,7 @@ def test_a_known_file_is_read_beside_its_revalidation_while_that_pays(server, ho
     *sample, changed = random.Random(1).sample(names, 30)
     assert all((mount / name).read_bytes() == seeded(name, 0, KIB) for name in sample)
     flat.put(changed, b"newer")
-    server.fail("stall", operation="GetProperties", path=changed)
+    server.fail("stall", operation="GetProperties", path=changed, times=9)
     with ThreadPoolExecutor() as pool:
         reading = pool.submit((mount / changed).read_bytes)
         try:
@@ -174,6 +175,8 @@ def test_the_switch_turns_all_speculation_off(server, new_host, flat):
 @pytest.mark.parametrize("name", ["f00007", "missing"])
 def test_one_lookup_in_a_huge_folder_is_one_or_two_requests(server, store, path, name):
     server.seed(store, {f"d/f{n:05}": 1 for n in range(20_000)})
+    # So slow that no hiccup of this machine makes a request look late.
+    server.model(read_ms=500, list_ms=500)
     (path / "d").stat()
     with server.traffic() as traffic:
         assert (path / "d" / name).exists() == (name != "missing")

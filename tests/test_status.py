@@ -25,8 +25,10 @@ def fetch(url):
         return reply.read().decode()
 
 
-def test_each_mount_counts_its_own_bytes_and_requests(host, server, flat):
+def test_each_mount_counts_its_own_bytes_and_requests(new_host, server, flat):
     flat.put("in", noise(256 * KIB))
+    # A second copy that is abandoned may never reach the service.
+    host = new_host().configure(speculation=False).start()
     mount, twin = host.mount(flat), host.mount(flat, name="twin")
     before = status(host)["requests"]
     with server.traffic() as traffic:

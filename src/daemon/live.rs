@@ -88,11 +88,7 @@ impl Live {
             freshness: spec.options.freshness,
             uid: owner.as_raw(),
             gid: gid.as_raw(),
-            access: match spec.options.access {
-                Access::Owner => vfs::Access::Owner,
-                Access::Group(_) => vfs::Access::Group,
-                Access::Everyone => vfs::Access::Everyone,
-            },
+            access: (&spec.options.access).into(),
         };
         let (shared, at, label) = (shared.clone(), point.clone(), spec.source.to_string());
         let vfs = spawn_blocking(move || Vfs::open(&shared, store, options)).await??;
@@ -213,4 +209,14 @@ fn owner_and_group(spec: &Spec) -> Result<(Uid, Gid)> {
     let Access::Group(name) = &spec.options.access else { return Ok((uid, gid)) };
     let group = Group::from_name(name)?.map(|group| group.gid).or(name.parse().ok().map(Gid::from_raw));
     Ok((uid, group.with_context(|| format!("there is no group {name} on this machine; `getent group` lists them"))?))
+}
+
+impl From<&Access> for vfs::Access {
+    fn from(access: &Access) -> Self {
+        match access {
+            Access::Owner => Self::Owner,
+            Access::Group(_) => Self::Group,
+            Access::Everyone => Self::Everyone,
+        }
+    }
 }

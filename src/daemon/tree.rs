@@ -46,6 +46,11 @@ impl Record {
     }
 }
 
+/// The DBFS root of a tree whose /mnt and /Volumes are in `top`.
+fn root_at(top: PathBuf) -> PathBuf {
+    if top.parent().is_none() { "/dbfs".into() } else { top }
+}
+
 pub struct Tree {
     root: PathBuf,
     is_real: bool,
@@ -60,7 +65,7 @@ impl Tree {
     /// Fails every call that waits on the mounts of a killed daemon, so that it can end.
     pub fn abort_mounts(places: &Places) -> Result<()> {
         let Record { top, points, covered, .. } = Record::read(&places.tree_record())?;
-        let root = if top.parent().is_none() { "/dbfs".into() } else { top };
+        let root = root_at(top);
         let displaced = places.displaced_mounts()?;
         let is_ours = |path: &Path| points.contains(path) || path.starts_with(&displaced) || (covered && path == root);
         kernel::mounts()?
@@ -81,7 +86,7 @@ impl Tree {
             None => places::home()?.join("dbfs"),
         };
         let is_real = top.parent().is_none();
-        let root = if is_real { "/dbfs".into() } else { top };
+        let root = root_at(top);
         let displaced = places.displaced_mounts()?;
         // The record can lack the last mount before a crash, so whole folders are searched.
         let mut tops = vec![root.canonicalize().unwrap_or_else(|_| root.clone()), displaced.clone()];

@@ -71,16 +71,17 @@ impl Daemon {
 
     pub(super) async fn sync(&self, path: Option<String>, peer: Peer) -> Result<Vec<String>> {
         let place = self.tree_path(path.as_deref().unwrap_or(DBFS_ROOT))?;
-        let stranded = || {
+        let find_stranded = || {
             let mut journals = self.idle_journals(peer);
             journals.retain(|idle| is_within(&idle.mount_point, &place) || is_within(&place, &idle.mount_point));
             journals
         };
+        let mut stranded = find_stranded();
         // A mount that is still coming up has a journal to replay.
-        if !stranded().is_empty() {
+        if !stranded.is_empty() {
             self.ready.wait().await;
+            stranded = find_stranded();
         }
-        let stranded = stranded();
         let mounts = match path {
             Some(path) if stranded.is_empty() => {
                 self.find(&path, peer)?.into_iter().map(|(point, live, _)| (point, live)).collect()

@@ -150,20 +150,22 @@ impl Vfs {
     pub(super) async fn commit(self: &Arc<Self>, ino: Ino, if_closed: bool) -> Result<()> {
         let file = self.enliven(&mut self.state.lock().tree, ino)?.file.clone();
         // It was admitted when it was opened: a full log is no reason to refuse what has been written.
-        let claim = self.claim_admitted(|tree| Ok(vec![Self::claim_key(tree, ino)?])).await;
-        let key = || self.state.lock().tree.last_key(ino);
-        if let Err(error) = &claim {
+        let claim = match self.claim_admitted(|tree| Ok(vec![Self::claim_key(tree, ino)?])).await {
+            Ok(claim) => claim,
             // While it is open, a later close tries again.
-            if !if_closed || self.enliven(&mut self.state.lock().tree, ino)?.writers > 0 {
-                return Err(error.clone());
+            Err(error) if !if_closed || self.enliven(&mut self.state.lock().tree, ino)?.writers > 0 => {
+                return Err(error);
             }
-            tracing::error!(path = key(), %error, "a closed file was not stored");
-            file.spoil(error);
-        }
+            Err(error) => {
+                let key = self.state.lock().tree.last_key(ino);
+                tracing::error!(path = key, %error, "a closed file was not stored");
+                file.spoil(&error);
+                self.give_up(ino, &key).await;
+                return Err(error);
+            }
+        };
         if let Some(failure) = file.spoiled() {
-            // Earlier versions that are on their way are sound, and the name must show them.
-            let _ = self.log.drain(&claim.as_ref().map_or_else(|_| key(), |claim| claim.keys[0].clone())).await;
-            self.abandon(&mut self.state.lock().tree, ino, &[]);
+            self.give_up(ino, &claim.keys[0]).await;
             return Err(failure);
         }
         if self.options.write_back && file.is_dirty() {
@@ -186,6 +188,12 @@ impl Vfs {
             self.submit(tree, ino, entry).inspect_err(|error| file.spoil(error))?
         };
         self.conclude(change, |_| Ok(())).await.map_err(|error| self.as_conflict(ino, error))
+    }
+
+    /// For a spoiled draft. Earlier versions that are on their way are sound, and the name must show them.
+    async fn give_up(&self, ino: Ino, key: &str) {
+        let _ = self.log.drain(key).await;
+        self.abandon(&mut self.state.lock().tree, ino, &[]);
     }
 
     /// Works out the journal's checksums, which must not be done under a lock.

@@ -144,11 +144,7 @@ impl<'a> Locator<'a> {
             None => None,
         };
         self.direct.lock().insert(point.clone(), config.filter(|_| opened.is_some()));
-        let access = match mount.access.as_str() {
-            "owner" => Access::Owner,
-            "everyone" => Access::Everyone,
-            _ => Access::Group,
-        };
+        let access = Access::from(&mount.access.parse::<crate::table::Access>().ok()?);
         opened.map(|(connection, key)| (Arc::new(Blobs { store: connection.store, access }) as _, key))
     }
 
