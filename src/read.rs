@@ -5,6 +5,7 @@
 mod columns;
 mod credit;
 mod fetch;
+mod footers;
 mod hedge;
 mod parquet;
 mod pattern;
@@ -69,6 +70,9 @@ pub struct Reader {
     shared: Shared,
     resident: Mutex<Resident>,
     credit: Mutex<Credit>,
+    footers: Mutex<footers::Footers>,
+    spill: columns::Spill,
+    sibling_turn: tokio::sync::Mutex<()>,
     hedger: Mutex<hedge::Hedger>,
     proofs: Mutex<fetch::Proofs>,
 }
@@ -97,6 +101,9 @@ impl Reader {
             shared: shared.clone(),
             resident: Mutex::default(),
             credit: Mutex::default(),
+            footers: Mutex::default(),
+            spill: columns::Spill::default(),
+            sibling_turn: tokio::sync::Mutex::default(),
             hedger: Mutex::default(),
             proofs: Mutex::default(),
         })
@@ -301,5 +308,6 @@ impl Reader {
     /// Lets go of what was fetched ahead and has not been read for a while.
     pub fn tidy(&self) {
         self.resident.lock().expire(PATIENCE);
+        self.footers.lock().tidy();
     }
 }

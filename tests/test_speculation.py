@@ -211,16 +211,24 @@ def test_a_new_small_file_costs_one_request(server, store, path):
     assert traffic.total < 120, traffic
 
 
-def test_parquet_columns_are_fetched_ahead_and_others_are_not(server, store, path):
+@pytest.mark.parametrize("plans", [False, True])
+def test_parquet_columns_are_fetched_ahead_and_others_are_not(server, store, path, plans):
     table, sink = pyarrow.table({f"c{n}": numpy.arange(120_000) * n for n in range(12)}), io.BytesIO()
     pyarrow.parquet.write_table(table, sink, row_group_size=60_000, use_dictionary=False, compression="none")
     store.put_all({f"t/part-{n:02}.parquet": sink.getvalue() for n in range(12)})
     files = sorted((path / "t").iterdir())
+
+    def reads_of(file):
+        return sum(it["operation"] == "GetBlob" and it["name"] == f"t/{file.name}" for it in server.log())
+
     with server.traffic() as traffic:
+        footers = {file: pyarrow.parquet.read_metadata(file) for file in files if plans}
+        settled(server)
+        for_footer = max(1, reads_of(files[6]))
         for file in files:
-            assert pyarrow.parquet.ParquetFile(file).read(["c7"]) == table.select(["c7"])
+            assert pyarrow.parquet.ParquetFile(file, metadata=footers.get(file)).read(["c7"]) == table.select(["c7"])
             if file == files[5]:
-                assert len(fetched(server)) > 6, "no sibling was fetched ahead"
+                assert eventually(lambda: reads_of(files[6]) > for_footer), "no sibling was fetched ahead"
         settled(server)
     assert traffic.bytes_down < len(sink.getvalue()) * 12 / 4, traffic
 

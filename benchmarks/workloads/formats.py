@@ -17,7 +17,7 @@ from benchmarks.workloads.common import (
     source_tree,
     writes,
 )
-from harness import sh
+from harness import KIB, sh
 from harness.server import seeded
 
 
@@ -53,6 +53,33 @@ def query_parquet(trial: Trial) -> None:
     with trial.timed() as root:
         total = database.sql(f"select sum(c7) from '{root}/taxi/year=*/month=*/*.parquet'").fetchall()
     assert total == [(sums["c7"],)], "wrong sum"
+
+
+@reads
+def plan_then_scan(trial: Trial) -> None:
+    """pyarrow reads the footers of 60 Parquet files, and then two columns of sixteen from each."""
+    import pyarrow.parquet
+
+    sums = put_parquet(trial, [f"orders/part-{n:05}.parquet" for n in range(trial.scaled(60))], 80_000, 16, 3)
+    columns = ["c4", "c11"]
+    with trial.timed() as root:
+        plan = {path: pyarrow.parquet.read_metadata(path) for path in sorted((root / "orders").iterdir())}
+        tables = [pyarrow.parquet.ParquetFile(path, metadata=footer).read(columns) for path, footer in plan.items()]
+    for column in columns:
+        assert sum(int(table[column].to_numpy().sum()) for table in tables) == sums[column], "wrong sum"
+
+
+@reads
+def stream_columns(trial: Trial) -> None:
+    """pyarrow reads one column of eight from 16 Parquet files, through a buffer of 32 KiB."""
+    import pyarrow.parquet
+
+    sums = put_parquet(trial, [f"events/{n:04}.parquet" for n in range(trial.scaled(16))], 400_000, 8, 5)
+    with trial.timed() as root:
+        paths = sorted((root / "events").iterdir())
+        files = (pyarrow.parquet.ParquetFile(path, buffer_size=32 * KIB, pre_buffer=False) for path in paths)
+        total = sum(int(file.read(["c5"])["c5"].to_numpy().sum()) for file in files)
+    assert total == sums["c5"], "wrong sum"
 
 
 @reads

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeSet;
 use std::ops::Range;
+use std::sync::atomic::{AtomicU8, Ordering::Relaxed};
 
 use rangemap::RangeSet;
 
@@ -10,7 +11,29 @@ use super::pattern::{KERNEL_READ_AHEAD, PAGE};
 use crate::host::MIB;
 
 /// How far ahead of the program columns are fetched, in their own bytes.
-const HORIZON: u64 = 32 * MIB;
+pub const HORIZON: u64 = 32 * MIB;
+
+/// How many reads that stop at a chunk's end outweigh one that does not.
+const SPILL_REMEMBERED_FOR: u8 = 8;
+
+/// Whether the kernel has lately read on past the ends of chunks. It does for a program that takes
+/// a chunk in several reads, and for one that takes it at once those bytes would be wasted.
+#[derive(Default)]
+pub struct Spill(AtomicU8);
+
+impl Spill {
+    fn note(&self, has_spilled: bool) {
+        self.0.update(Relaxed, Relaxed, |left| if has_spilled { SPILL_REMEMBERED_FOR } else { left.saturating_sub(1) });
+    }
+
+    fn is_likely(&self) -> bool {
+        self.0.load(Relaxed) > 0
+    }
+
+    fn after(&self, chunk: &Range<u64>) -> u64 {
+        if self.is_likely() { KERNEL_READ_AHEAD.min(2 * (chunk.end - chunk.start)) } else { 0 }
+    }
+}
 
 pub struct Columns {
     chunks: Vec<Chunk>,
@@ -24,25 +47,43 @@ impl Columns {
         Columns { chunks, in_use, done: RangeSet::new() }
     }
 
+    pub fn width(&self) -> usize {
+        self.chunks.iter().map(|chunk| chunk.column + 1).max().unwrap_or(0)
+    }
+
+    pub fn bytes_in_use(&self) -> u64 {
+        let chunks = self.chunks.iter().filter(|chunk| self.in_use.contains(&chunk.column));
+        chunks.map(|chunk| chunk.range.end - chunk.range.start).sum()
+    }
+
     /// Notes the columns that a run of reads has reached, and says how many chunks it spans.
-    pub fn observe(&mut self, run: Range<u64>) -> usize {
-        // A run starts on the page where its chunk does, and the kernel adds to its end.
-        let sure = run.start + PAGE - 1..run.end.saturating_sub(KERNEL_READ_AHEAD).max(run.start + PAGE);
-        let first = self.chunks.partition_point(|chunk| chunk.range.end <= sure.start && chunk.range.start < run.start);
-        let count = self.chunks[first..].partition_point(|chunk| chunk.range.start < sure.end);
-        self.in_use.extend(self.chunks[first..first + count].iter().map(|chunk| chunk.column));
+    pub fn observe(&mut self, run: Range<u64>, spill: &Spill) -> usize {
+        // A run starts on the page where its chunk does.
+        let start = run.start + PAGE - 1;
+        let first = self.chunks.partition_point(|chunk| chunk.range.end <= start && chunk.range.start < run.start);
+        let chunks = &self.chunks[first..];
+        let whole = chunks.partition_point(|chunk| chunk.range.end <= run.end);
+        let is_exact = whole > 0 && run.end - chunks[whole - 1].range.end < PAGE;
+        // Unless it stops where a chunk does, the kernel may have added to its end.
+        let sure_end = run.end.saturating_sub(KERNEL_READ_AHEAD).max(run.start + PAGE);
+        let sure = chunks.partition_point(|chunk| chunk.range.start < sure_end);
+        let count = if is_exact && !spill.is_likely() { whole } else { sure };
+        self.in_use.extend(chunks[..count].iter().map(|chunk| chunk.column));
+        if whole >= count.max(1) {
+            spill.note(!is_exact);
+        }
         count
     }
 
     /// What is still to be fetched of the columns in use, from `offset` on.
-    pub fn wanted(&self, offset: u64) -> Vec<Range<u64>> {
+    pub fn wanted(&self, offset: u64, spill: &Spill) -> Vec<Range<u64>> {
         let (mut wanted, mut total) = (RangeSet::new(), 0);
         let first = self.chunks.partition_point(|chunk| chunk.range.end <= offset);
         for Chunk { range, .. } in self.chunks[first..].iter().filter(|chunk| self.in_use.contains(&chunk.column)) {
             let start = range.start.max(offset) / PAGE * PAGE;
-            let spill = KERNEL_READ_AHEAD.min(2 * (range.end - range.start));
-            let end =
-                (range.end + spill).next_multiple_of(PAGE).min((start + HORIZON - total).next_multiple_of(2 * MIB));
+            let end = (range.end + spill.after(range))
+                .next_multiple_of(PAGE)
+                .min((start + HORIZON - total).next_multiple_of(2 * MIB));
             wanted.insert(start..end);
             total += end - start;
             if total >= HORIZON {
@@ -50,5 +91,37 @@ impl Columns {
             }
         }
         wanted.iter().flat_map(|range| self.done.gaps(range)).collect()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const CHUNK: u64 = 200_000;
+
+    /// Two row groups of six columns.
+    fn columns() -> Columns {
+        let chunk = |n: u64| Chunk { column: n as usize % 6, range: 4 + n * CHUNK..4 + (n + 1) * CHUNK };
+        Columns::new((0..12).map(chunk).collect(), BTreeSet::new())
+    }
+
+    fn pages(chunks: Range<u64>) -> Range<u64> {
+        (4 + chunks.start * CHUNK) / PAGE * PAGE..(4 + chunks.end * CHUNK).next_multiple_of(PAGE)
+    }
+
+    #[test]
+    fn chunks_that_are_read_at_once_are_fetched_exactly() {
+        let (mut columns, spill) = (columns(), Spill::default());
+        assert_eq!(columns.observe(pages(2..4), &spill), 2);
+        assert_eq!(columns.wanted(6 * CHUNK, &spill), [pages(8..10)]);
+    }
+
+    #[test]
+    fn what_the_kernel_adds_is_fetched_too_and_is_no_column_in_use() {
+        let (mut columns, spill) = (columns(), Spill::default());
+        columns.observe(pages(2..3).start..pages(2..3).end + 30 * PAGE, &spill);
+        assert_eq!(columns.in_use, BTreeSet::from([2]));
+        assert_eq!(columns.wanted(6 * CHUNK, &spill), [pages(8..9).start..pages(8..9).end + KERNEL_READ_AHEAD]);
     }
 }

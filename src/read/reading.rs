@@ -3,13 +3,15 @@
 use std::collections::BTreeSet;
 use std::ops::Range;
 use std::sync::Arc;
+use std::time::Duration;
 
 use parking_lot::Mutex;
+use tokio::time::{sleep, timeout};
 
 use super::columns::Columns;
 use super::credit::KEPT_FOR_OPEN_FILES;
 use super::parquet::{self, TRAILER};
-use super::pattern::{Pattern, SMALLEST_PIECE, TAIL, Wish};
+use super::pattern::{PAGE, Pattern, SMALLEST_PIECE, TAIL, Wish};
 use super::{Blob, Reader};
 use crate::host::MIB;
 use crate::store::Tier;
@@ -18,6 +20,9 @@ use crate::store::Tier;
 const LONGEST_HEAD: u64 = 16 * MIB;
 /// On cool and cold tiers every byte is billed, so read-ahead waits for a run this long.
 const PROOF_ON_COOL_TIERS: u64 = MIB;
+/// The columns of files that are yet to be read wait in line for credit, for this long.
+const SIBLING_WAITS: Duration = Duration::from_secs(1);
+const CREDIT_SOUGHT_EVERY: Duration = Duration::from_millis(2);
 
 /// The parts of a file that a program reads.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -31,11 +36,12 @@ pub struct Shape {
 
 impl Shape {
     pub fn is_empty(&self) -> bool {
-        self.head == 0 && self.tail == 0
+        self.head == 0 && !self.is_read_by_index()
     }
 
-    pub fn has_tail(&self) -> bool {
-        self.tail > 0
+    /// Whether the program finds its way through the file by an index at its end.
+    pub fn is_read_by_index(&self) -> bool {
+        self.tail > 0 || self.is_columnar()
     }
 
     pub fn is_columnar(&self) -> bool {
@@ -58,8 +64,10 @@ impl Shape {
     /// The ranges to fetch of a file of `size` bytes, its columns aside.
     pub fn ranges(&self, size: u64) -> Vec<Range<u64>> {
         let head = if self.whole && self.head > 0 { (8 * self.head).max(SMALLEST_PIECE) } else { self.head };
-        let (head, tail) = (head.min(LONGEST_HEAD).min(size), self.tail.min(LONGEST_HEAD).min(size));
-        let ranges = if head + tail >= size { [0..size, 0..0] } else { [0..head, size - tail..size] };
+        let head = head.min(LONGEST_HEAD).min(size);
+        // The kernel will ask for whole pages.
+        let tail = if self.tail == 0 { size } else { size.saturating_sub(self.tail.min(LONGEST_HEAD)) / PAGE * PAGE };
+        let ranges = if head >= tail { [0..size, 0..0] } else { [0..head, tail..size] };
         ranges.into_iter().filter(|range| !range.is_empty()).collect()
     }
 }
@@ -89,6 +97,11 @@ impl Reading {
     }
 }
 
+/// A program that has the footer from an earlier open, or from the page cache, goes straight to the data.
+fn may_be_parquet(blob: &Blob, run: &Range<u64>) -> bool {
+    run.start > 0 && (run.end == blob.object.size || blob.key.ends_with(".parquet"))
+}
+
 impl Reader {
     /// Notes a program's read, just before it is served, and fetches what is likely to follow.
     pub fn read_ahead(self: &Arc<Self>, reading: &Arc<Reading>, blob: &Arc<Blob>, read: Range<u64>) {
@@ -108,18 +121,22 @@ impl Reader {
             wishes.retain(|_| run.end - run.start >= PROOF_ON_COOL_TIERS);
         } else if let Some(columns) = &mut state.columns {
             // The footer knows better than the pattern, unless the program reads straight through.
-            if columns.observe(run) < 3 {
+            if self.follow_columns(blob, columns, run, read) < 3 {
                 wishes.clear();
             }
-            self.prefetch_columns(blob, columns, read.start);
-            columns.done.insert(read.clone());
-        } else if read.end == size && run.start > 0 && !std::mem::replace(&mut state.sought_footer, true) {
+        } else if may_be_parquet(blob, &run) && !std::mem::replace(&mut state.sought_footer, true) {
             let (reader, reading, blob) = (self.clone(), reading.clone(), blob.clone());
             // The tail goes first, so that the search for a footer finds it on its way.
-            self.prefetch_all(&blob, std::mem::take(&mut wishes), 0);
+            self.prefetch_all(&blob, wishes.drain(..).chain([Wish::new(read)]), 0);
             tokio::spawn(async move {
-                let columns = reader.columns_of(&blob, BTreeSet::new()).await;
-                reading.0.lock().columns = columns;
+                let Some(mut columns) = reader.columns_of(&blob, BTreeSet::new()).await else { return };
+                reader.footers.lock().note(&blob, &columns);
+                let mut state = reading.0.lock();
+                let run = state.pattern.run();
+                if run.end < size {
+                    reader.follow_columns(&blob, &mut columns, run.clone(), run);
+                }
+                state.columns = Some(columns);
             });
         }
         self.prefetch_all(blob, wishes, 0);
@@ -132,31 +149,58 @@ impl Reader {
             return false;
         }
         if shape.is_columnar() {
-            let (reader, blob, in_use) = (self.clone(), blob.clone(), shape.columns.clone());
-            tokio::spawn(async move {
-                if let Some(mut columns) = reader.columns_of(&blob, in_use).await {
-                    reader.prefetch_columns(&blob, &mut columns, 0);
-                }
-            });
+            self.prefetch_sibling(blob.clone(), shape.columns.clone());
         }
         true
+    }
+
+    /// Fetches ahead of `read`, in this file and the next ones. Says how many chunks its run spans.
+    fn follow_columns(
+        self: &Arc<Self>,
+        blob: &Arc<Blob>,
+        columns: &mut Columns,
+        run: Range<u64>,
+        read: Range<u64>,
+    ) -> usize {
+        let known = columns.in_use.len();
+        let chunks = columns.observe(run, &self.spill);
+        self.prefetch_columns(blob, columns, read.start, 0);
+        columns.done.insert(read);
+        if columns.in_use.len() > known {
+            let siblings = self.footers.lock().follow(blob.id, columns);
+            siblings.into_iter().for_each(|sibling| self.prefetch_sibling(sibling, columns.in_use.clone()));
+        }
+        chunks
+    }
+
+    fn prefetch_sibling(self: &Arc<Self>, blob: Arc<Blob>, in_use: BTreeSet<usize>) {
+        let reader = self.clone();
+        tokio::spawn(timeout(SIBLING_WAITS, async move {
+            let Some(mut columns) = reader.columns_of(&blob, in_use).await else { return };
+            let _turn = reader.sibling_turn.lock().await;
+            while !reader.prefetch_columns(&blob, &mut columns, 0, KEPT_FOR_OPEN_FILES) {
+                sleep(CREDIT_SOUGHT_EVERY).await;
+            }
+        }));
     }
 
     fn prefetch_all(self: &Arc<Self>, blob: &Arc<Blob>, wishes: impl IntoIterator<Item = Wish>, reserve: u64) -> bool {
         wishes.into_iter().all(|wish| self.prefetch(blob, &wish, reserve) == wish.range.end)
     }
 
-    fn prefetch_columns(self: &Arc<Self>, blob: &Arc<Blob>, columns: &mut Columns, offset: u64) {
-        for range in columns.wanted(offset) {
+    /// False when credit or memory is short.
+    fn prefetch_columns(self: &Arc<Self>, blob: &Arc<Blob>, columns: &mut Columns, offset: u64, reserve: u64) -> bool {
+        for range in columns.wanted(offset, &self.spill) {
             let range = range.start..range.end.min(blob.object.size);
-            let reached = self.prefetch(blob, &Wish { range: range.clone(), piece: 2 * MIB }, 0);
+            let reached = self.prefetch(blob, &Wish { range: range.clone(), piece: 2 * MIB }, reserve);
             if reached > range.start {
                 columns.done.insert(range.start..reached);
             }
             if reached < range.end {
-                return;
+                return false;
             }
         }
+        true
     }
 
     async fn columns_of(self: &Arc<Self>, blob: &Arc<Blob>, in_use: BTreeSet<usize>) -> Option<Columns> {

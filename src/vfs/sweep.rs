@@ -80,7 +80,8 @@ impl Habits {
 
     /// A file that is still open may yet be read further, so it only counts for its footer and columns.
     pub fn shape(&self) -> Shape {
-        let open = self.open.iter().take(MOST_SAMPLES).map(|(_, reading)| reading.shape()).filter(Shape::has_tail);
+        let open =
+            self.open.iter().take(MOST_SAMPLES).map(|(_, reading)| reading.shape()).filter(Shape::is_read_by_index);
         Shape::typical(&self.closed.iter().cloned().chain(open).collect::<Vec<_>>())
     }
 }
