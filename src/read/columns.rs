@@ -51,8 +51,8 @@ impl Columns {
         self.chunks.iter().map(|chunk| chunk.column + 1).max().unwrap_or(0)
     }
 
-    pub fn bytes_in_use(&self) -> u64 {
-        let chunks = self.chunks.iter().filter(|chunk| self.in_use.contains(&chunk.column));
+    pub fn bytes_of(&self, columns: &BTreeSet<usize>) -> u64 {
+        let chunks = self.chunks.iter().filter(|chunk| columns.contains(&chunk.column));
         chunks.map(|chunk| chunk.range.end - chunk.range.start).sum()
     }
 
@@ -122,6 +122,7 @@ mod tests {
         let (mut columns, spill) = (columns(), Spill::default());
         columns.observe(pages(2..3).start..pages(2..3).end + 30 * PAGE, &spill);
         assert_eq!(columns.in_use, BTreeSet::from([2]));
-        assert_eq!(columns.wanted(6 * CHUNK, &spill), [pages(8..9).start..pages(8..9).end + KERNEL_READ_AHEAD]);
+        let with_spill = pages(8..9).start..pages(8..9).end + KERNEL_READ_AHEAD;
+        assert_eq!(columns.wanted(6 * CHUNK, &spill), [with_spill]);
     }
 }

@@ -167,8 +167,8 @@ impl Reader {
         self.prefetch_columns(blob, columns, read.start, 0);
         columns.done.insert(read);
         if columns.in_use.len() > known {
-            let siblings = self.footers.lock().follow(blob.id, columns);
-            siblings.into_iter().for_each(|sibling| self.prefetch_sibling(sibling, columns.in_use.clone()));
+            let (siblings, wanted) = self.footers.lock().follow(blob.id, columns);
+            siblings.into_iter().for_each(|sibling| self.prefetch_sibling(sibling, wanted.clone()));
         }
         chunks
     }
@@ -205,8 +205,11 @@ impl Reader {
 
     async fn columns_of(self: &Arc<Self>, blob: &Arc<Blob>, in_use: BTreeSet<usize>) -> Option<Columns> {
         let size = blob.object.size;
+        // The program may never read the footer itself, so it is paid for like any guess.
+        let afford = |range: Range<u64>| self.prefetch_all(blob, [Wish::new(range.clone())], 0).then_some(range);
+        afford(size.saturating_sub(TAIL)..size)?;
         let trailer = self.peek(blob, size.checked_sub(TRAILER)?..size).await.ok()?;
-        let footer = self.peek(blob, parquet::footer_range(&trailer, size)?).await.ok()?;
+        let footer = self.peek(blob, afford(parquet::footer_range(&trailer, size)?)?).await.ok()?;
         Some(Columns::new(parquet::chunks(&footer, size)?, in_use))
     }
 }
