@@ -150,7 +150,7 @@ impl Filesystem for Adapter {
 
     fn readlink(&self, req: &Request, ino: INodeNo, reply: ReplyData) {
         let (vfs, pid) = (self.vfs.clone(), req.pid());
-        let work = async move { vfs.attempt(pid, vfs.read_link(ino.0)).await };
+        let work = async move { vfs.attempt(pid, ino.0, vfs.read_link(ino.0)).await };
         self.dispatcher.run(on("readlink", ino), work, |outcome| match outcome {
             Ok(target) => reply.data(&target),
             Err(errno) => reply.error(errno),
@@ -260,7 +260,7 @@ impl Filesystem for Adapter {
             if kill_suid_gid {
                 vfs.drop_privileges(ino.0).await?;
             }
-            vfs.attempt(opening.pid, vfs.open_file(ino.0, opening)).await
+            vfs.attempt(opening.pid, ino.0, vfs.open_file(ino.0, opening)).await
         };
         self.dispatcher.run_interruptibly(req, on("open", ino), work, move |outcome| match outcome {
             Ok(id) => reply.opened(FileHandle(id), open),

@@ -25,6 +25,7 @@ pub struct Retry {
 /// A handle that is closed when this is dropped, which may be under the state's lock.
 struct Hold {
     vfs: Arc<Vfs>,
+    ino: Ino,
     id: HandleId,
 }
 
@@ -43,10 +44,13 @@ impl State {
 
 impl Vfs {
     /// Runs a call on a node that its thread has just looked up.
-    pub async fn attempt<T>(&self, pid: u32, call: impl Future<Output = Result<T>>) -> Result<T> {
-        let (is_last_try, _retry) = {
+    pub async fn attempt<T>(&self, pid: u32, ino: Ino, call: impl Future<Output = Result<T>>) -> Result<T> {
+        let (is_last_try, _held) = {
             let state = &mut *self.state.lock();
-            (state.is_retrying(pid), state.retries.remove(&pid))
+            let (is_retrying, retry) = (state.is_retrying(pid), state.retries.remove(&pid));
+            // A hold on another node is left over from a call that has ended.
+            let held = retry.and_then(|retry| retry.held);
+            (is_retrying && held.as_ref().is_none_or(|held| held.ino == ino), held)
         };
         let outcome = call.await;
         if !is_last_try && outcome.as_ref().is_err_and(|error| error.kind == ErrorKind::Changed) {
@@ -61,7 +65,7 @@ impl Vfs {
     pub(super) fn hold_for_retry(self: &Arc<Self>, state: &mut State, pid: u32, ino: Ino) -> Result<()> {
         let (vfs, id) = (self.clone(), self.add_handle(state, ino, Opening::default())?);
         let retry = state.retries.entry(pid).or_insert(Retry { since: Instant::now(), held: None });
-        retry.held = Some(Hold { vfs: vfs.clone(), id });
+        retry.held = Some(Hold { vfs: vfs.clone(), ino, id });
         tokio::spawn(async move {
             tokio::time::sleep(AWAITED_FOR).await;
             vfs.state.lock().retries.retain(|_, retry| retry.held.as_ref().is_none_or(|held| held.id != id));
