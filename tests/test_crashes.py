@@ -99,7 +99,11 @@ def crash_repeatedly(server, mount, kills, seed):
     rng, host, store = random.Random(seed), mount.host, mount.container
     writers = [Writer(mount, f"w{n}", seed) for n in range(3)]
     server.model(read_ms=1, write_ms=3, slow=0.1)
-    for kill in range(kills):
+    for kill in itertools.count():
+        # On a busy machine less is written between kills, so it takes more of them.
+        if kill >= kills and sum(writer.steps for writer in writers) > 3 * kills:
+            break
+        assert kill < 10 * kills, "the load hardly ran"
         print(f"--- kill {kill}")
         killed = threading.Event()
         with ThreadPoolExecutor() as pool:
@@ -120,7 +124,6 @@ def crash_repeatedly(server, mount, kills, seed):
         host.run("sync")
         for writer in writers:
             writer.check_recovered(store)
-    assert sum(writer.steps for writer in writers) > 3 * kills, "the load hardly ran"
 
 
 STEPS = {

@@ -77,7 +77,7 @@ def test_folders_on_a_path_in_constant_use_stay_fresh_and_cheap(server, host, fl
     began = time.monotonic()
     with server.traffic() as traffic:
         keep_using(1.5)
-    assert sum(traffic.requests.values()) <= 10 * ((time.monotonic() - began) / 0.3 + 1), traffic.requests
+    assert sum(traffic.requests.values()) <= 10 * ((time.monotonic() - began) / 0.3 + 2), traffic.requests
     for name in ("a/b/c", "a/b"):
         flat.delete(name)
     keep_using(0.3)

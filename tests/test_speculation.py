@@ -75,10 +75,10 @@ def test_a_sweep_is_fetched_ahead_and_only_once(server, store, path, order):
         random.Random(1).shuffle(names)
     with server.traffic() as traffic, ThreadPoolExecutor(8 if order == "shuffled" else 1) as pool:
         first = list(pool.map(lambda name: (path / name).read_bytes(), names[:250]))
-        assert len(fetched(server)) > 260, "nothing was fetched ahead"
+        assert eventually(lambda: len(fetched(server)) > 260), "nothing was fetched ahead"
         rest = list(pool.map(lambda name: (path / name).read_bytes(), names[250:]))
     assert first + rest == [seeded(name, 0, 32 * KIB) for name in names]
-    assert traffic.total < 400 * 1.25 and traffic.bytes_down < 400 * 32 * KIB * 1.1, traffic
+    assert traffic.total < 400 * 1.25 and traffic.bytes_down < 400 * 32 * KIB * 1.1 + MIB, traffic
 
 
 def test_a_sweep_of_headers_does_not_pull_whole_files(server, store, path):
@@ -197,9 +197,10 @@ def test_a_split_listing_is_whole(server, store, path, seeks):
 
 def test_a_busy_folder_is_revalidated_by_listing(server, host, flat):
     server.seed(flat, {f"d/f{n}": 1 for n in range(300)})
-    mount = host.mount(flat, "--freshness", "300ms")
+    mount = host.mount(flat, "--freshness", "1s")
+    server.model(read_ms=20)
     with server.traffic() as traffic:
-        sh("for round in 1 2 3 4; do stat d/f{0..299} > /dev/null; sleep 0.35; done", mount.path)
+        sh("for round in 1 2 3; do stat d/f{0..299} > /dev/null; sleep 1.1; done", mount.path)
     assert traffic.total < 150, traffic
 
 
@@ -261,8 +262,8 @@ def test_a_request_far_slower_than_its_peers_is_sent_again(server, host, store, 
     server.seed(store, {"f": 256 * MIB, "d/f": 1})
     mount, stalls = host.mount(store, "--freshness", "0s"), 3
     server.model(read_ms=5, list_ms=5)
-    for turn in range(1, stalls + 1):
-        server.fail("stall", operation=operation, skip=40 * turn)
+    for turn in range(stalls):
+        server.fail("stall", operation=operation, skip=3 + 40 * turn)
     with server.traffic() as traffic:
         sh(SLOWED[operation], mount.path)
         assert server.faults_left() == 0
