@@ -6,7 +6,7 @@ import sys
 from dataclasses import asdict
 from pathlib import Path
 
-from benchmarks import report, transfers
+from benchmarks import cli, report, transfers
 from benchmarks.tools import TOOLS
 from benchmarks.trial import Conditions, Result, run
 from benchmarks.workloads import WORKLOADS
@@ -79,6 +79,7 @@ def main() -> None:
     command.set_defaults(action=lambda _: [print(f"{name:21} {it.summary}") for name, it in WORKLOADS.items()])
 
     transfers.add_options(commands.add_parser("transfers", help="measure `lakemount fs` and dbutils"))
+    cli.add_options(commands.add_parser("cli", help="measure every command, on a small host and a large one"))
 
     args = parser.parse_args()
     args.action(args)
