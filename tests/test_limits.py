@@ -39,6 +39,17 @@ def test_memory_stays_within_its_budget(server, new_host, flat, mode):
     assert host.peak_memory() - before < 96 * MIB
 
 
+@pytest.mark.parametrize("files", [1, 96])
+def test_warming_stays_within_the_memory_budget(server, new_host, flat, files):
+    server.seed(flat, {f"f{n}": 192 * MIB // files for n in range(files)})
+    host = new_host().configure(memory="64MiB").start()
+    host.mount(flat)
+    before = host.peak_memory()
+    host.run("cache", "warm", "/mnt/data")
+    assert disk_use(host.home / "cache") >= 192 * MIB
+    assert host.peak_memory() - before < 64 * MIB
+
+
 @pytest.mark.parametrize("total", [48 * MIB, pytest.param(GIB, marks=pytest.mark.long)])
 def test_many_files_pass_through_a_small_cache(server, new_host, flat, mode, total):
     budget, size = total // 16, 256 * KIB

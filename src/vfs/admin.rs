@@ -8,6 +8,7 @@ use std::time::Instant;
 use futures_util::{StreamExt, TryStreamExt, stream};
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
+use tokio::sync::Semaphore;
 
 use super::node::{Ino, Node};
 use super::tree::Tree;
@@ -19,7 +20,7 @@ use crate::store::Tier;
 use crate::write::Parked;
 
 const LISTINGS_IN_FLIGHT: usize = 32;
-const WARMED_AT_ONCE: usize = 48;
+const WARMED_AT_ONCE: usize = 256;
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Status {
@@ -218,10 +219,12 @@ impl Vfs {
             (0..blob.object.size.max(1)).step_by(LARGEST_EXTENT as usize).map(move |start| (at, start))
         };
         let pieces: Vec<(usize, u64)> = blobs.iter().enumerate().flat_map(pieces).collect();
-        let (blobs, progress) = (&blobs, &progress);
+        let memory = Semaphore::new((self.shared.memory_bytes / 4).max(LARGEST_EXTENT) as usize);
+        let (blobs, progress, memory) = (&blobs, &progress, &memory);
         let warm = |(at, start): (usize, u64)| async move {
             let blob = &blobs[at].1;
             let end = blob.object.size.min(start + LARGEST_EXTENT);
+            let _room = memory.acquire_many((end - start) as u32).await;
             self.reader
                 .warm(blob, start..end)
                 .await

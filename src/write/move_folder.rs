@@ -14,7 +14,7 @@ use crate::host::digest;
 use crate::read::Blob;
 use crate::store::{Change, ListRequest, Object, ObjectKind, Pinned, Store};
 
-const COPIES_IN_FLIGHT: usize = 128;
+const COPIES_IN_FLIGHT: usize = 256;
 /// Smaller than the service allows, since a batch takes longer the more it holds.
 const DELETES_PER_BATCH: usize = 64;
 const BATCHES_IN_FLIGHT: usize = 16;
