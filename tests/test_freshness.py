@@ -84,6 +84,27 @@ def test_folders_on_a_path_in_constant_use_stay_fresh_and_cheap(server, host, fl
     assert not (mount / "a/b/c").exists() and not (mount / "a/b").exists()
 
 
+def test_sibling_folders_in_constant_use_stay_fresh_by_one_listing(server, host, store):
+    server.seed(store, {f"set/d{n}/f": 1 for n in range(40)})
+    folders = sorted((host.mount(store, "--freshness", "500ms") / "set").iterdir())
+
+    def keep_using(seconds):
+        deadline = time.monotonic() + seconds
+        while time.monotonic() < deadline:
+            assert not any((folder / "absent").exists() for folder in folders)
+
+    keep_using(0.2)
+    before = len(server.log())
+    keep_using(2)
+    asked_alone = [it["name"] for it in server.log()[before:] if it["operation"] == "GetProperties"]
+    assert sum(name.count("/") == 1 for name in asked_alone) < len(folders), asked_alone
+    for name in reversed(store.names()):
+        if name.startswith("set/d0"):
+            store.delete(name)
+    keep_using(0.5)
+    assert not folders[0].exists()
+
+
 def test_an_open_reader_does_not_keep_others_stale(host, flat):
     flat.put("f", b"old")
     mount = host.mount(flat, "--freshness", "0s")

@@ -162,8 +162,12 @@ impl Vfs {
             {
                 folder.is_on_a_path = false;
                 let (vfs, name) = (self.clone(), node.name.clone());
-                // If it fails, so will the lookup that it was to spare.
-                tokio::spawn(async move { vfs.ask(parent, &name).await });
+                // It counts as the miss that it is to spare, so that one listing renews many siblings.
+                self.note_miss(tree, parent, None);
+                if tree.folder(parent).is_ok_and(|parent| parent.flight.is_none()) {
+                    // If it fails, so will that lookup.
+                    tokio::spawn(async move { vfs.ask(parent, &name).await });
+                }
             }
             at = parent;
         }
