@@ -70,6 +70,7 @@ def test_a_broken_table_is_reported_and_live_mounts_keep_running(host, flat, sec
         good + entry(flat, "x", secret, "readonly = true").encode(): f"line {lines + 6}: unknown key `readonly`; did",
         good.replace(b"version = 1", b"version = 2"): "newer release",
         good.replace(b" = 1", " =\xa01".encode()): "no-break",
+        good.replace(b"\n", b"\r"): "LF or CRLF line endings",
         b"": "the file is empty",
         good.decode().encode("utf-16"): "UTF-8",
     }

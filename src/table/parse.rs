@@ -12,7 +12,8 @@ use crate::source::{Config, Source};
 
 const MAX_ENTRIES: usize = 1000;
 /// What comes along from a web page or a chat, and is hard to see.
-const PASTED: [(&[char], &str); 3] = [
+const PASTED: [(&[char], &str); 4] = [
+    (&['\r'], "; save the file with LF or CRLF line endings"),
     (&['“', '”', '‘', '’'], "; replace the curly quotes with straight ones"),
     (&['\u{a0}', '\u{200b}'], "; the line holds a no-break or invisible space, so type it again"),
     (&['`'], "; remove the back quotes"),
