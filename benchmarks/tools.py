@@ -18,7 +18,7 @@ from harness.support import mounted_under, unmount_under
 class Mount:
     """A tool's process and its mount. `home` holds its cache and outlives a restart."""
 
-    def __init__(self, tool: "Tool", container: Container, home: Path) -> None:
+    def __init__(self, tool: Tool, container: Container, home: Path) -> None:
         self.tool, self.container, self.home = tool, container, home
         self.root = home / "root"
         self.path = self.root

@@ -14,13 +14,9 @@ JARS = TOOLS / "spark-jars"
 @cache
 def spark_python():
     """The Python of an environment that has PySpark, Jupyter and maturin."""
-    install(f"""
-        need_packages java:default-jre-headless mvn:maven
-        wanted=tests/suites/spark-requirements.txt pom=tests/suites/spark.pom.xml
-        make_environment() {{ python3 -m venv {SPARK} && {SPARK}/bin/pip install --quiet -r $wanted; }}
-        once spark "$(<$wanted)" make_environment
-        once spark-jars "$(<$pom)" mvn -q -B -f $pom dependency:copy-dependencies -DoutputDirectory={JARS} \
-            -DincludeGroupIds=io.delta,io.unitycatalog,org.apache.spark
+    install("""
+        need_environment spark tests/suites/spark-requirements.txt
+        need_jars spark-jars tests/suites/spark.pom.xml -DincludeGroupIds=io.delta,io.unitycatalog,org.apache.spark
     """)
     return SPARK / "bin/python"
 

@@ -114,6 +114,7 @@ def test_spark_conf_and_its_twin_agree(host):
     assert lakemount.spark_conf() == host.json("spark-conf") == lines and f"dbfs://{host.root}" in lines.values()
 
 
+@pytest.mark.filterwarnings("ignore:.*use of fork:DeprecationWarning")
 def test_calls_share_a_connection_and_work_from_threads_and_forks(host, lake, server):
     host.run("locations", "add", "l", lake.source, *[f"--config={key}={value}" for key, value in configs(lake).items()])
     dbutils.fs.put(lake.source + "first", "x")

@@ -14,7 +14,7 @@ import time
 
 import pytest
 
-from harness import KIB, MIB, rename_no_replace
+from harness import KIB, MIB, copy_file_range, rename_no_replace
 
 NAMES = ["a", "b", "a.b"]
 SET_TIMES = range(10**9, 10**9 + 1000)
@@ -69,12 +69,7 @@ class Side:
             os.ftruncate(self.descriptors[slot], size)
 
     def copy_range(self, slot, source, offset, size):
-        done = 0
-        while count := os.copy_file_range(
-            self.descriptors[source], self.descriptors[slot], size - done, done, offset + done
-        ):
-            done += count
-        return done
+        return copy_file_range(self.descriptors[source], self.descriptors[slot], size, offset)
 
     def fsync(self, slot):
         os.fsync(self.descriptors[slot])

@@ -21,5 +21,5 @@ def test_no_input_breaks_a_parser(pytestconfig, parser):
 
 def test_dependencies_have_known_licences_and_one_version_each():
     if not shutil.which("cargo-deny"):
-        install("need_crate cargo-deny 0.19.0")
+        install("need_crate cargo-deny 0.22.3")
     assert "licenses ok" in sh("cargo deny check licenses bans sources", REPOSITORY)

@@ -12,7 +12,6 @@ from harness.link import Link
 from harness.support import TOOLS, install
 from signing_in import options
 
-PACKAGES = "moto[s3]==5.2.7 flask==3.1.3 flask-cors==6.1.0"
 FILES = {"Alcaldía/a b+c%41.csv": b"odd", "large": noise(20 * MIB), "empty": b""} | {
     f"many/{number}": b"x" for number in range(30)
 }
@@ -44,7 +43,7 @@ sys.stdin.read()
 def s3(tmp_path_factory):
     """The settings that reach a bucket with FILES under `in/`, among names that are no paths."""
     venv, folder = TOOLS / "moto", tmp_path_factory.mktemp("s3")
-    install(f"once moto '{PACKAGES}' sh -fc \"python3 -m venv '{venv}' && '{venv}/bin/pip' install -q {PACKAGES}\"")
+    install("need_environment moto tests/suites/moto-requirements.txt")
     objects = {f"in/{name}": data for name, data in FILES.items()} | {"in/": b"", "in/marked/": b"", "out": b"x"}
     objects |= {"in/many//odd": b"x", "in/many/../odd": b"x"}
     for number, data in enumerate(objects.values()):

@@ -11,7 +11,21 @@ from errno import EEXIST, ENOENT
 
 import pytest
 
-from harness import GIB, KIB, MIB, append, eventually, fails_with, noise, patch, rename_no_replace, seeded, sh, tree
+from harness import (
+    GIB,
+    KIB,
+    MIB,
+    append,
+    copy_file_range,
+    eventually,
+    fails_with,
+    noise,
+    patch,
+    rename_no_replace,
+    seeded,
+    sh,
+    tree,
+)
 
 SIZE = 9 * MIB + 123
 everywhere = pytest.mark.parametrize("store", ["container", "flat", "lake"], indirect=True)
@@ -121,8 +135,7 @@ def test_copy_file_range_copies_on_the_server(server, host, store, mode):
     mount = host.mount(store, *mode)
     with server.traffic() as traffic:
         with open(mount / "from", "rb") as source, open(mount / "to", "wb") as destination:
-            while os.copy_file_range(source.fileno(), destination.fileno(), GIB):
-                pass
+            copy_file_range(source.fileno(), destination.fileno(), GIB)
         assert mount.settle().sizes() == {"from": GIB, "to": GIB}
     assert traffic.bytes_up + traffic.bytes_down < 8 * MIB, traffic
     assert all(store.get("to", at, 64) == seeded("from", at, 64) for at in range(0, GIB, 99 * MIB))
@@ -134,8 +147,7 @@ def test_a_copy_does_not_depend_on_what_happens_to_its_source(server, host, stor
     mount = host.mount(store, *mode)
     server.model(write_ms=50)
     with open(mount / "from", "rb") as source, open(mount / "to", "wb") as destination:
-        while os.copy_file_range(source.fileno(), destination.fileno(), GIB):
-            pass
+        copy_file_range(source.fileno(), destination.fileno(), GIB)
         sh(then, mount.path)
     assert mount.settle().get("to") == seeded("from", 0, 20 * MIB)
 

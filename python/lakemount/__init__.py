@@ -19,7 +19,7 @@ def spark_conf() -> dict[str, str]:
     return dict(call("spark-conf"))
 
 
-def __getattr__(name: str) -> "SparkSession":
+def __getattr__(name: str) -> SparkSession:
     if name != "spark":
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     from pyspark.sql import SparkSession

@@ -61,7 +61,7 @@ pub fn table<const N: usize>(
     none: &str,
 ) -> Vec<String> {
     let mut table = Table::new();
-    table.load_preset(presets::NOTHING).set_header(header);
+    table.load_style(presets::NOTHING).set_header(header);
     table.add_rows(rows.into_iter().map(|row| row.map(|cell| printable(&cell))));
     table.column_iter_mut().for_each(|column| _ = column.set_padding((0, 2)));
     if table.is_empty() { vec![none.into()] } else { table.lines().map(|line| line.trim_end().into()).collect() }

@@ -145,7 +145,7 @@ impl http_body::Body for Body {
 impl Drop for Body {
     fn drop(&mut self) {
         let link = match self.bare.take() {
-            Some((link, left)) => Some(link).filter(|_| left == 0 && self.stays_open),
+            Some((link, left)) => (left == 0 && self.stays_open).then_some(link),
             None if self.line.sender.is_ready() => {
                 self.line.take_apart().filter(|(_, unasked)| unasked.is_empty()).map(|(link, _)| link)
             }

@@ -119,7 +119,7 @@ impl Intake {
             }
             let (Some(parent), Some(object)) = (last.1, object) else { continue };
             if name.is_empty() {
-                let marker = Some((object, self.asked)).filter(|_| !tree.overlay.overtakes(&key, self.asked));
+                let marker = (!tree.overlay.overtakes(&key, self.asked)).then_some((object, self.asked));
                 tree.folder_mut(parent).into_iter().for_each(|folder| folder.slash_marker = marker.clone());
             } else if !can_show(store, &key, name) {
                 tracing::debug!(key, "a blob has a name that cannot be shown");

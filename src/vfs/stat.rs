@@ -212,7 +212,7 @@ impl Vfs {
             self.record(details, old.kind, &changes);
             if let Some(time) = changes.mtime.filter(|_| ino != ROOT) {
                 // The coming commit has the present for its time anyway.
-                details.set_mtime(Some(moment(time)).filter(|_| !(node.is_dirty() && matches!(time, Time::Now))));
+                details.set_mtime((!node.is_dirty() || !matches!(time, Time::Now)).then(|| moment(time)));
             }
             let local = node.local();
             local.atime = changes.atime.map(moment).or(changes.mtime.map(|_| old.atime)).or(local.atime);

@@ -227,7 +227,7 @@ impl Vfs {
             {
                 return;
             }
-            sweep.cursor = Some(cursor).filter(|_| !matches!(step, Step::End));
+            sweep.cursor = (!matches!(step, Step::End)).then_some(cursor);
             if let (Step::Enter(folder), true) = (step, is_in_scope) {
                 self.note_visit(state, folder, true);
             }

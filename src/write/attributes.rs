@@ -53,7 +53,7 @@ impl Details {
     }
 
     pub fn mtime(&self) -> Option<SystemTime> {
-        let from_rclone = self.get(MTIME).and_then(|text| text.parse::<Timestamp>().ok()).map(SystemTime::from);
+        let from_rclone = self.get(MTIME).and_then(|text| text.parse::<Timestamp>().ok()?.try_into().ok());
         from_rclone.or_else(|| UNIX_EPOCH.checked_add(Duration::from_nanos(self.get(MODTIME)?.parse().ok()?)))
     }
 

@@ -108,7 +108,7 @@ impl Log {
         }
         // A folder can have a marker of each style, and gets one of ours.
         match self.store().create_folder(Change { key: key.trim_end_matches('/'), ..change }).await {
-            Ok(marker) => Ok(Some(marker).filter(|_| !key.ends_with('/'))),
+            Ok(marker) => Ok((!key.ends_with('/')).then_some(marker)),
             Err(error) => error.unless(ErrorKind::AlreadyExists).map(|()| None),
         }
     }

@@ -40,7 +40,7 @@ class Account:
     def sdk(self) -> BlobServiceClient:
         return BlobServiceClient(self.endpoint, **self.sdk_options)
 
-    def new_container(self, public_access: str | None = None) -> "Container":
+    def new_container(self, public_access: str | None = None) -> Container:
         container = Container(self, f"c{uuid.uuid4().hex[:12]}")
         container.sdk.create_container(public_access=public_access)
         return container

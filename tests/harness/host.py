@@ -62,7 +62,7 @@ class Host:
     def json(self, *args: object) -> Any:
         return json.loads(self.run(*args, "--json").stdout)
 
-    def configure(self, **settings: object) -> "Host":
+    def configure(self, **settings: object) -> Host:
         """Writes the daemon's settings, before the first start."""
         self.home.mkdir(mode=0o700, exist_ok=True)
         lines = [f"{key} = {json.dumps(value)}" for key, value in settings.items()]
@@ -75,7 +75,7 @@ class Host:
         sh(f"mount -t tmpfs -o size={size},mode=700 small {self.home / folder}", self.folder)
         return self.home / folder
 
-    def start(self, *options: object) -> "Host":
+    def start(self, *options: object) -> Host:
         """Runs the daemon in the foreground, and waits until it has tried every mount."""
         command = self.command("daemon", *([] if self.namespace else ["--root", self.root]), *options)
         with (self.folder / "daemon.log").open("a") as log:
@@ -130,7 +130,7 @@ class Host:
         name: str = "data",
         folder: str = "",
         config: dict[str, str] | None = None,
-    ) -> "Mount":
+    ) -> Mount:
         """Mounts the container, or a folder of it, at /mnt/NAME. With no `config` it uses the account's key."""
         if config is None:
             config = {container.key_setting: self.secret("test", container.account.name, container.account.key)}

@@ -15,7 +15,6 @@ cd "$new"
 mkdir -p mnt proc dev sys run var/tmp root home old
 mkdir -m 1777 tmp
 for path in /bin /sbin /lib* /usr /etc "$@"; do
-    if [ -L "$path" ]; then cp -P "$path" ".$path"; continue; fi
     mkdir -p ".$path"
     mount --bind -o ro "$path" ".$path"
 done
@@ -38,7 +37,7 @@ class Namespace:
     def __init__(self, writable: Path) -> None:
         new_root = writable / "throwaway"
         new_root.mkdir()
-        programs = sorted({REPOSITORY, TOOLS, LAKEMOUNT.parent, Path(sys.base_prefix)})
+        programs = sorted({REPOSITORY, TOOLS, LAKEMOUNT.parent, Path(sys.base_prefix), Path(sys.base_prefix).resolve()})
         command: list[str | Path] = ["unshare", "--mount", "--propagation=private", "bash", "-euc", SET_UP, "set-up"]
         self._holder = subprocess.Popen(
             [*command, new_root, writable, *programs], stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True

@@ -68,6 +68,18 @@ def rename_no_replace(source: Path, destination: Path) -> None:
         raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
 
 
+def copy_file_range(source: int, destination: int, size: int, offset: int = 0) -> int:
+    """Copies the source's first bytes to `offset`, and counts them. Portable builds of Python lack the call."""
+    call = ctypes.CDLL(None, use_errno=True).copy_file_range
+    done, at = ctypes.c_int64(0), ctypes.c_int64(offset)
+    while count := call(
+        source, ctypes.byref(done), destination, ctypes.byref(at), ctypes.c_size_t(size - done.value), 0
+    ):
+        if count < 0:
+            raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    return done.value
+
+
 def sh(script: str, cwd: Path) -> str:
     """Runs a bash script that must succeed, and returns what it printed."""
     command = ["bash", "-euo", "pipefail", "-c", script]

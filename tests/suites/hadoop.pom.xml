@@ -22,7 +22,7 @@
     <dependency>
       <groupId>com.fasterxml.jackson.core</groupId>
       <artifactId>jackson-core</artifactId>
-      <version>2.18.6</version>
+      <version>2.23.1</version>
     </dependency>
   </dependencies>
 </project>

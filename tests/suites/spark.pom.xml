@@ -7,13 +7,13 @@
   <dependencies>
     <dependency>
       <groupId>io.delta</groupId>
-      <artifactId>delta-spark_4.2_2.13</artifactId>
-      <version>4.4.1</version>
+      <artifactId>delta-spark_4.3_2.13</artifactId>
+      <version>4.5.0</version>
     </dependency>
     <dependency>
       <groupId>org.apache.spark</groupId>
       <artifactId>spark-avro_2.13</artifactId>
-      <version>4.2.0</version>
+      <version>4.3.0</version>
     </dependency>
   </dependencies>
 </project>

@@ -111,7 +111,7 @@ fn parse(document: &str, root: &str, hierarchical: bool, real_permissions: bool)
                 if is_prefix {
                     entry.stamp.resource_type = "directory";
                 }
-                let object = Some(entry.finish()?).filter(|_| hierarchical || !is_prefix);
+                let object = (hierarchical || !is_prefix).then_some(entry.finish()?);
                 if hierarchical && key.ends_with('/') && object.as_ref().is_some_and(|o| o.kind == ObjectKind::Folder) {
                     key.pop();
                 }

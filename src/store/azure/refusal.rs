@@ -3,7 +3,7 @@
 //! Its body is searched but never repeated, as it can quote parts of a SAS or a signature.
 
 use std::borrow::Cow;
-use std::time::{Duration, SystemTime};
+use std::time::Duration;
 
 use http::StatusCode;
 use jiff::Timestamp;
@@ -201,7 +201,7 @@ impl<'a> Refusal<'a> {
     }
 
     fn clock_skew(&self) -> Option<Duration> {
-        let skew = SystemTime::from(self.date()).elapsed().unwrap_or_else(|ahead| ahead.duration());
+        let skew = Timestamp::now().duration_since(self.date()).unsigned_abs();
         (skew > SUSPECT_SKEW).then_some(skew)
     }
 }
