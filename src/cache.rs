@@ -26,7 +26,8 @@ use extent_file::ExtentFile;
 use index::{Extent, Index, Place};
 
 /// The folder's name carries the format's version.
-const FOLDER: &str = "extents-v1";
+const FOLDER: &str = "extents-v2";
+const ANY_VERSION: &str = "extents-v";
 pub const LARGEST_EXTENT: u64 = 2 * MIB;
 /// Once the cache is full, one blob may push out this share of it and no more.
 const ONE_BLOBS_SHARE: u64 = 4;
@@ -97,6 +98,7 @@ impl Cache {
     /// `most_queued` bounds the memory that waits for the disk. A folder that cannot be used gives
     /// a cache that holds nothing.
     pub fn open(parent: &Path, budget: u64, most_queued: u64) -> io::Result<Arc<Self>> {
+        remove_other_versions(parent);
         let folder = parent.join(FOLDER);
         let (files, budget) = match scan(&folder) {
             Ok(files) => (files, budget),
@@ -289,6 +291,18 @@ impl Cache {
     }
 }
 
+/// They would hold their disk space outside the budget.
+fn remove_other_versions(parent: &Path) {
+    for entry in fs::read_dir(parent).into_iter().flatten().flatten() {
+        let name = entry.file_name();
+        let version = name.to_str().and_then(|name| name.strip_prefix(ANY_VERSION));
+        if name != FOLDER && version.is_some_and(|version| version.parse::<u8>().is_ok()) {
+            // The next start tries again.
+            let _ = fs::remove_dir_all(entry.path());
+        }
+    }
+}
+
 /// The extents in `folder`, oldest first.
 fn scan(folder: &Path) -> io::Result<Vec<ExtentFile>> {
     private_folder(folder)?;
@@ -322,6 +336,15 @@ mod tests {
         cache.settled().await;
         assert_eq!((0..16).filter(|n| holds(&cache, id(&n.to_string()), 0)).count(), 12);
         assert_eq!(fs::read_dir(folder.path().join(FOLDER)).unwrap().count(), 16);
+    }
+
+    #[test]
+    fn a_cache_of_another_version_is_removed_and_nothing_else() {
+        let folder = tempfile::tempdir().unwrap();
+        let names = [FOLDER, "extents-v1", "extents-v1.bak", "other"].map(|name| folder.path().join(name).join("x"));
+        names.iter().for_each(|name| fs::create_dir_all(name).unwrap());
+        Cache::open(folder.path(), MIB, MIB).unwrap();
+        assert_eq!(names.map(|name| name.exists()), [true, false, true, true]);
     }
 
     #[tokio::test]

@@ -10,7 +10,7 @@ use std::os::unix::fs::{FileExt, OpenOptionsExt};
 use std::path::Path;
 
 use bytes::Bytes;
-use crc_fast::{CrcAlgorithm::Crc64Nvme, checksum};
+use twox_hash::XxHash3_64;
 
 use super::BlobId;
 use crate::host::{Buffer, KIB, direct};
@@ -31,7 +31,7 @@ impl Checksums {
 
     fn add(&mut self, data: &[u8]) {
         let pieces = data.chunks(CHECKED as usize).skip(self.0.len());
-        self.0.extend(pieces.map(|piece| checksum(Crc64Nvme, piece)));
+        self.0.extend(pieces.map(XxHash3_64::oneshot));
     }
 }
 

@@ -26,7 +26,7 @@ impl DbfsRoot {
         let details = Arc::new(Details { metadata, ..Details::default() });
         let link = |name| {
             let target = tree.local(&format!("/{name}")).into_os_string().into_vec();
-            let version = format!("link-{:x}", xxhash_rust::xxh3::xxh3_64(&target)).into();
+            let version = format!("link-{:x}", twox_hash::XxHash3_64::oneshot(&target)).into();
             let (size, modified, details) = (target.len() as u64, SystemTime::now(), details.clone());
             (name, (Object { version, size, modified, kind: ObjectKind::Block, details }, target))
         };

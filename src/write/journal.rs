@@ -7,7 +7,7 @@ use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
-use xxhash_rust::xxh3::xxh3_64;
+use twox_hash::XxHash3_64;
 
 use super::record::{EntryRecord, FileRecord, Record};
 use crate::error::{ErrorKind, Result};
@@ -104,13 +104,13 @@ impl Replay {
 
 fn decode(line: &[u8]) -> Option<Record> {
     let (sum, json) = line.split_at_checked(17)?;
-    (sum == format!("{:016x} ", xxh3_64(json)).as_bytes()).then(|| serde_json::from_slice(json).ok())?
+    (sum == format!("{:016x} ", XxHash3_64::oneshot(json)).as_bytes()).then(|| serde_json::from_slice(json).ok())?
 }
 
 /// A record starts with its line break, so that one torn by a full disk does not spoil the next.
 fn encode(record: &Record) -> io::Result<Vec<u8>> {
     let json = serde_json::to_vec(record)?;
-    Ok([format!("\n{:016x} ", xxh3_64(&json)).as_bytes(), &json].concat())
+    Ok([format!("\n{:016x} ", XxHash3_64::oneshot(&json)).as_bytes(), &json].concat())
 }
 
 pub struct Journal {
@@ -189,6 +189,7 @@ mod tests {
     use std::sync::Arc;
 
     use super::super::entry::{Action, Entry, Tracked, Urgency};
+    use super::super::spool::Spools;
     use super::*;
 
     #[test]
@@ -224,12 +225,28 @@ mod tests {
         crate::fuzz::run(&[lines.join("\n")], |text| {
             assert!(Replay::parse(text).entries.is_empty(), "a record with no checksum was believed");
             // With right checksums, the damage reaches the records themselves.
-            let sign = |json: &[u8]| [format!("\n{:016x} ", xxh3_64(json)).as_bytes(), json].concat();
+            let sign = |json: &[u8]| [format!("\n{:016x} ", XxHash3_64::oneshot(json)).as_bytes(), json].concat();
             let replay = Replay::parse(&text.split(|&byte| byte == b'\n').flat_map(sign).collect::<Vec<_>>());
             let ids: std::collections::HashSet<_> = replay.entries.iter().map(|entry| entry.id).collect();
             assert_eq!(ids.len(), replay.entries.len(), "a change would be sent twice");
             format!("{} {}", replay.entries.len(), replay.damaged.len())
         });
+    }
+
+    #[test]
+    fn a_journal_that_version_1_wrote_still_opens_with_its_spools() {
+        let replay = Replay::parse(include_bytes!("released-journal-v1"));
+        assert!(replay.damaged.is_empty());
+        assert_eq!(replay.entries.len(), 2);
+        let folder = tempfile::tempdir().unwrap();
+        let spools = Spools::new(folder.path().to_owned(), true);
+        for (entry, size) in replay.entries.iter().zip([5, 5 << 20]) {
+            let mut record: serde_json::Value = serde_json::from_str(&serde_json::to_string(entry).unwrap()).unwrap();
+            let seal = serde_json::from_value(record["content"]["spools"][0].take()).unwrap();
+            let spool = spools.restore(&seal);
+            std::fs::write(spool.path(), vec![b'x'; size]).unwrap();
+            assert!(spool.verify());
+        }
     }
 
     #[test]

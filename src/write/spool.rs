@@ -16,7 +16,7 @@ use nix::fcntl::{FallocateFlags, fallocate};
 use parking_lot::Mutex;
 use rangemap::RangeSet;
 use serde::{Deserialize, Serialize};
-use xxhash_rust::xxh3::xxh3_64_with_seed;
+use twox_hash::XxHash3_64;
 
 use super::gather::{Gathered, bytes_in_memory};
 use super::plan::BLOCK;
@@ -210,7 +210,7 @@ impl Spool {
             let _draining = self.draining.lock();
             let Some((start, data)) = self.state.lock().gathered.overlapping(range) else { break };
             direct::write_at(&self.open()?, &data, start)?;
-            let checksum = self.spools.are_journalled.then(|| xxh3_64_with_seed(&data, start));
+            let checksum = self.spools.are_journalled.then(|| XxHash3_64::oneshot_with_seed(start, &data));
             let mut state = self.state.lock();
             state.gathered.remove(start);
             state.direct.extend((data.len() as u64 == BLOCK).then_some((start, checksum)));
@@ -259,7 +259,7 @@ impl Spool {
                 let (start, end) = (range.start, range.end.min(range.start / BLOCK * BLOCK + BLOCK));
                 checksum = checksum.wrapping_add(match known.get(&start) {
                     Some(&Some(known)) => known,
-                    _ => xxh3_64_with_seed(&self.read(start..end)?, start),
+                    _ => XxHash3_64::oneshot_with_seed(start, &self.read(start..end)?),
                 });
                 range.start = end;
             }

@@ -20,7 +20,7 @@ pub async fn examine(chain: &mut Chain, store: &dyn Store, prefix: &str, most: u
     let (mut first, mut seen, mut is_whole) = (Vec::new(), 0, false);
     // A file sorts before all that is beneath a folder of its name.
     let mut files = HashSet::<u64>::new();
-    let hash = |key: &str| xxhash_rust::xxh3::xxh3_64(key.as_bytes());
+    let hash = |key: &str| twox_hash::XxHash3_64::oneshot(key.as_bytes());
     while seen < most && !is_whole {
         request.limit = Some(most - seen);
         let page = match store.list(&request).await {

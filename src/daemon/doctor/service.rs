@@ -16,7 +16,7 @@ use crate::store::{Change, ListRequest, Listed, Object, ObjectKind, Pinned, Stor
 use crate::table::Spec;
 
 /// Azure refuses a request signed with a key beyond this.
-const MOST_SKEW: Duration = Duration::from_secs(15 * 60);
+const MOST_SKEW: Duration = Duration::from_mins(15);
 const NOTABLE_SKEW: Duration = Duration::from_secs(60);
 
 /// `None` if a link is broken. `key` is the part of the mount that was asked about.

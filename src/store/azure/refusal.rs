@@ -16,7 +16,7 @@ use crate::net::{Setback, excerpt, is_loopback};
 use crate::store::Contact;
 
 /// Azure allows 15 minutes.
-const SUSPECT_SKEW: Duration = Duration::from_secs(14 * 60);
+const SUSPECT_SKEW: Duration = Duration::from_mins(14);
 
 pub(super) struct Refusal<'a> {
     status: StatusCode,

@@ -73,7 +73,7 @@ pub(super) fn read(stat: Stat, file: Option<File>, link_target: Option<Vec<u8>>)
         if is_folder(&stat) { (ObjectKind::Folder, 0) } else { (ObjectKind::Block, stat.st_size as u64) };
     // It lasts through a rename, and a folder's through changes to its entries.
     let facts = format!("{:?}", (stat.st_ino, size, mode, id, (!is_folder(&stat)).then_some(modified)));
-    let version = format_compact!("{:016x}", xxhash_rust::xxh3::xxh3_64(facts.as_bytes()));
+    let version = format_compact!("{:016x}", twox_hash::XxHash3_64::oneshot(facts.as_bytes()));
     Found { object: Object { version, size, modified, kind, details: Arc::new(details) }, stat, id, file, link_target }
 }
 
