@@ -15,6 +15,7 @@ cd "$new"
 mkdir -p mnt proc dev sys run var/tmp root home old
 mkdir -m 1777 tmp
 for path in /bin /sbin /lib* /usr /etc "$@"; do
+    if [ -L "$path" ] && [ -z "${path%/*}" ]; then cp -P "$path" ".$path"; continue; fi
     mkdir -p ".$path"
     mount --bind -o ro "$path" ".$path"
 done
