@@ -1,6 +1,7 @@
 """Promises 1 and 2: closed means stored, and other clients see whole versions only."""
 
 import os
+import random
 import subprocess
 import sys
 import time
@@ -131,6 +132,30 @@ def test_a_shell_redirection_publishes_no_empty_or_half_file(host, store, mode, 
         assert shell.stderr.readline() == b"ready\n"
         assert mount.settle().get("f") == b"old"
     assert mount.settle().get("f") == b"one\ntwo\n"
+
+
+def test_only_the_last_close_stores_as_descriptor_numbers_are_used_again(host, flat):
+    mount, rng = host.mount(flat), random.Random(1)
+    for number in range(20):
+        name = f"f{number}"
+        writers = [os.open(mount / name, CREATE)]
+        os.write(writers[0], b"data")
+        others = []
+        for _ in range(rng.randrange(14)):
+            match rng.randrange(3):
+                case 0:
+                    writers.append(os.dup(writers[0]))
+                case 1:
+                    others.append(os.open(mount / name, os.O_RDONLY))
+                case 2:
+                    others.append(os.open(os.devnull, os.O_WRONLY))
+        rng.shuffle(writers)
+        for writer in writers:
+            assert name not in flat.names()
+            os.close(writer)
+        assert flat.get(name) == b"data"
+        for other in others:
+            os.close(other)
 
 
 def test_a_program_that_exits_without_closing_has_closed(mount):

@@ -3,8 +3,10 @@
 import fcntl
 import mmap
 import os
+import random
 import subprocess
 import sys
+import tempfile
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from errno import EEXIST, ENOENT
@@ -303,3 +305,26 @@ def test_the_source_of_a_copy_outlasts_its_commit(server, host, flat):
             server.heal()
         copying.result(), removing.result()
     assert flat.files() == {"copy": seeded("source", 0, 9 * MIB)}
+
+
+def test_a_temporary_file_agrees_with_its_mapping_and_with_other_handles(host, flat, mode):
+    """`mkstemp`'s descriptor goes past the page cache, and the others do not."""
+    mount, rng, size = host.mount(flat, *mode), random.Random(1), 300_000
+    made, path = tempfile.mkstemp(dir=mount.path)
+    expected = bytearray(noise(size))
+    with open(made, "r+b", buffering=0) as first, open(path, "r+b", buffering=0) as second:
+        first.write(expected)
+        with mmap.mmap(made, 0) as pages:
+            for _ in range(600):
+                at, file = rng.randrange(size), rng.choice([first, second, None])
+                end = min(size, at + rng.choice([10, 4096, 70_000]))
+                if rng.random() < 0.5:
+                    assert (os.pread(file.fileno(), end - at, at) if file else pages[at:end]) == expected[at:end]
+                    continue
+                expected[at:end] = data = rng.randbytes(end - at)
+                if file:
+                    os.pwrite(file.fileno(), data, at)
+                else:
+                    pages[at:end] = data
+        assert os.pread(made, 2 * size, 0) == expected
+    assert mount.settle().get(os.path.basename(path)) == expected

@@ -50,7 +50,9 @@ impl Adapter {
         // An inode's pages only ever hold one outside version, so they stay good.
         let mut open = FopenFlags::FOPEN_KEEP_CACHE;
         open.set(FopenFlags::FOPEN_NOFLUSH, !writes);
-        open.set(FopenFlags::FOPEN_DIRECT_IO, flags.acc_mode() == OpenAccMode::O_WRONLY && self.has_coherent_direct_io);
+        // `mkstemp` asks to read too, but its files are seldom read through that descriptor.
+        let is_for_writing = flags.acc_mode() == OpenAccMode::O_WRONLY || (writes && flags.0 & libc::O_EXCL != 0);
+        open.set(FopenFlags::FOPEN_DIRECT_IO, is_for_writing && self.has_coherent_direct_io);
         open
     }
 

@@ -1,13 +1,14 @@
 //! What `/proc` says about the process behind a request.
 
-use std::cell::Cell;
-use std::ffi::CStr;
-use std::fs;
-use std::io::{self, Read};
+use std::fs::{self, File};
+use std::io::{self, Seek};
 use std::mem::MaybeUninit;
 use std::os::fd::AsRawFd;
+use std::os::unix::fs::FileExt;
 use std::path::Path;
 
+use parking_lot::Mutex;
+use rustc_hash::FxHashMap;
 use rustix::fs::{AtFlags, Mode, OFlags, RawDir, open, statat};
 
 use crate::host::device_at;
@@ -16,6 +17,7 @@ use crate::host::device_at;
 const MOST_DESCRIPTORS: usize = 1024;
 /// Nor is one that writes this many other files of the mount, as each of their closes would search again.
 const MOST_OTHER_FILES: usize = 64;
+const MOST_KEPT: usize = 8;
 
 /// A mount as `/proc` names it.
 pub struct MountId {
@@ -54,27 +56,66 @@ fn field<'a>(text: &'a str, name: &str) -> Option<&'a str> {
 /// tells the last one from the others. The links in `fd` must not be followed: on some kernels that
 /// waits for a process in `exec`, which is waiting for this flush.
 pub fn writes_to(pid: u32, mount: &MountId, ino: u64) -> bool {
-    let Ok(folder) = open(format!("/proc/{pid}/fd"), OFlags::DIRECTORY | OFlags::CLOEXEC, Mode::empty()) else {
-        return false;
+    static LAST: Mutex<Option<Descriptors>> = Mutex::new(None);
+    let search = |mut descriptors: Descriptors| {
+        let found = descriptors.has_writer(mount, ino).ok()?;
+        *LAST.lock() = Some(descriptors);
+        Some(found)
     };
-    let other_files = Cell::new(0);
-    let is_writer = |name: &CStr| {
-        // The mode of a link shows how its descriptor was opened.
-        let link = statat(&folder, Some(name).filter(|name| name.to_bytes()[0] != b'.')?, AtFlags::SYMLINK_NOFOLLOW);
-        Mode::from_raw_mode(link.ok()?.st_mode).contains(Mode::WUSR).then_some(())?;
-        let mut info = [0; 256];
-        let path = format!("/proc/{pid}/fdinfo/{}", name.to_str().ok()?);
-        let len = fs::File::open(path).ok()?.read(&mut info).ok()?;
-        let info = str::from_utf8(&info[..len]).ok()?;
-        other_files.update(|count| count + usize::from(field(info, "mnt_id") == Some(&mount.id)));
-        Some(field(info, "ino")?.parse() == Ok(ino) && mount.is_known_as(field(info, "mnt_id")?, pid))
-    };
-    let mut buffer = [MaybeUninit::uninit(); 4096];
-    let mut descriptors = RawDir::new(&folder, &mut buffer);
-    let mut found = (0..MOST_DESCRIPTORS)
-        .take_while(|_| other_files.get() < MOST_OTHER_FILES)
-        .map_while(|_| Some(is_writer(descriptors.next()?.ok()?.file_name())));
-    found.any(|writes| writes == Some(true))
+    // What was kept fails once its process has gone, and another may have that number by now.
+    let kept = LAST.lock().take_if(|kept| kept.pid == pid);
+    kept.and_then(search).or_else(|| search(Descriptors::of(pid).ok()?)).unwrap_or(false)
+}
+
+/// One process's files in `/proc`. They are kept open, as opening them is most of a search and each read is live.
+struct Descriptors {
+    pid: u32,
+    folder: File,
+    infos: FxHashMap<u32, File>,
+}
+
+impl Descriptors {
+    fn of(pid: u32) -> io::Result<Self> {
+        Ok(Descriptors { pid, folder: File::open(format!("/proc/{pid}/fd"))?, infos: FxHashMap::default() })
+    }
+
+    fn has_writer(&mut self, mount: &MountId, ino: u64) -> io::Result<bool> {
+        let Descriptors { pid, folder, infos } = self;
+        folder.rewind()?;
+        let (mut buffer, mut text) = ([MaybeUninit::uninit(); 4096], [0; 256]);
+        let (mut names, mut seen, mut other_files) = (RawDir::new(&*folder, &mut buffer), 0, 0);
+        while seen < MOST_DESCRIPTORS && other_files < MOST_OTHER_FILES {
+            let Some(entry) = names.next().transpose()? else { break };
+            seen += 1;
+            let name = entry.file_name();
+            let Some(number) = name.to_str().ok().and_then(|name| name.parse().ok()) else { continue };
+            let info = infos.remove(&number).or_else(|| {
+                // The mode of a link shows how its descriptor was opened.
+                let link = statat(&*folder, name, AtFlags::SYMLINK_NOFOLLOW).ok()?;
+                Mode::from_raw_mode(link.st_mode).contains(Mode::WUSR).then_some(())?;
+                File::open(format!("/proc/{pid}/fdinfo/{number}")).ok()
+            });
+            let Some(info) = info else { continue };
+            let written = info.read_at(&mut text, 0).ok().and_then(|len| written_file(&text[..len]));
+            let Some((mount_id, its_ino)) = written else { continue };
+            if infos.len() < MOST_KEPT {
+                infos.insert(number, info);
+            }
+            if its_ino == ino && mount.is_known_as(mount_id, *pid) {
+                return Ok(true);
+            }
+            other_files += usize::from(mount_id == mount.id);
+        }
+        Ok(false)
+    }
+}
+
+/// The mount and the inode in a descriptor's `fdinfo`, if it is open for writing.
+fn written_file(info: &[u8]) -> Option<(&str, u64)> {
+    let info = str::from_utf8(info).ok()?;
+    let flags = i32::from_str_radix(field(info, "flags")?, 8).ok()?;
+    matches!(flags & libc::O_ACCMODE, libc::O_WRONLY | libc::O_RDWR).then_some(())?;
+    Some((field(info, "mnt_id")?, field(info, "ino")?.parse().ok()?))
 }
 
 /// Whether a process has been told to stop. Other signals, such as a runtime's timers, must not turn

@@ -44,8 +44,7 @@ impl Drop for Leaving {
 
 impl Vfs {
     pub fn has_room(&self, len: u64) -> bool {
-        // Where the disk cannot be asked, the write itself will tell.
-        self.log.spools.room().map_or(true, |room| room >= len)
+        self.log.spools.has_room(len)
     }
 
     /// The cache gives way, then running commits end, then files give up blocks that the service has staged.

@@ -64,6 +64,8 @@ impl Queue {
         let linger = match (entry.urgency, entry.action) {
             (Urgency::Awaited, _) => Duration::ZERO,
             (Urgency::Soon, Action::DeleteFile | Action::DeleteFolder) => LINGER_OF_DELETES,
+            // A rename is what it would wait for.
+            (Urgency::Soon, _) if absorbed.is_some() && entry.from.is_some() => TICK,
             (Urgency::Soon, _) => LINGER,
             (Urgency::Lazy, _) => LINGER_WHEN_LAZY,
         };

@@ -9,6 +9,7 @@ use std::os::unix::fs::{FileExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, OnceLock};
+use std::time::{Duration, Instant};
 
 use bytes::Bytes;
 use lru::LruCache;
@@ -21,12 +22,15 @@ use twox_hash::XxHash3_64;
 use super::gather::{Gathered, bytes_in_memory};
 use super::plan::BLOCK;
 use crate::cache::Lender;
-use crate::host::{Buffer, KIB, direct, disk_space};
+use crate::host::{Buffer, GIB, KIB, direct, disk_space};
 
 const MOST_OPEN: NonZeroUsize = NonZeroUsize::new(128).unwrap();
 /// Making and removing a file costs more than all the rest of writing a small one, so small ones are used again.
 const LARGEST_SPARE: u64 = 128 * KIB;
 const MOST_SPARES: usize = 1024;
+/// This much room cannot be written away in that time, and asking the disk is a fifth of a small write.
+const PLENTY: u64 = GIB;
+const PLENTY_LASTS: Duration = Duration::from_millis(5);
 const EXTENSION: &str = "spool";
 
 /// One mount's spool files. Only the busiest are kept open, so that descriptors do not run out.
@@ -38,6 +42,7 @@ pub struct Spools {
     spares: Mutex<Vec<u64>>,
     was_used: AtomicBool,
     keep_files: AtomicBool,
+    had_plenty_of_room: Mutex<Option<Instant>>,
     /// As with write-back, where every spool is sealed.
     are_journalled: bool,
 }
@@ -52,6 +57,7 @@ impl Spools {
             spares: Mutex::default(),
             was_used: false.into(),
             keep_files: false.into(),
+            had_plenty_of_room: Mutex::default(),
             are_journalled,
         })
     }
@@ -128,8 +134,18 @@ impl Spools {
     }
 
     /// How much may be written before the disk is down to its reserve.
-    pub fn room(&self) -> io::Result<u64> {
+    fn room(&self) -> io::Result<u64> {
         disk_space(&self.folder).map(|space| space.free.saturating_sub(space.reserve() + bytes_in_memory()))
+    }
+
+    /// Where the disk cannot be asked, the write itself will tell.
+    pub fn has_room(&self, len: u64) -> bool {
+        if len < PLENTY / 2 && self.had_plenty_of_room.lock().is_some_and(|at| at.elapsed() < PLENTY_LASTS) {
+            return true;
+        }
+        let Ok(room) = self.room() else { return true };
+        *self.had_plenty_of_room.lock() = (room >= PLENTY).then(Instant::now);
+        room >= len
     }
 }
 
