@@ -26,6 +26,7 @@ mod shared;
 mod shuffle;
 mod space;
 pub mod split;
+mod stale_pages;
 mod stat;
 mod sweep;
 mod tree;
@@ -51,6 +52,7 @@ pub use node::Ino;
 pub use observe::can_show;
 pub use readdir::Listed;
 pub use shared::{Settings, Shared};
+pub use stale_pages::Route;
 pub use stat::{Changes, Creator, Entry, Kind, Stat, Time, XattrMode};
 
 pub const NAME_MAX: usize = 255;

@@ -6,7 +6,6 @@ import os
 import random
 import subprocess
 import sys
-import tempfile
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from errno import EEXIST, ENOENT
@@ -307,24 +306,56 @@ def test_the_source_of_a_copy_outlasts_its_commit(server, host, flat):
     assert flat.files() == {"copy": seeded("source", 0, 9 * MIB)}
 
 
-def test_a_temporary_file_agrees_with_its_mapping_and_with_other_handles(host, flat, mode):
-    """`mkstemp`'s descriptor goes past the page cache, and the others do not."""
+def test_a_mapping_and_handles_of_every_kind_agree(host, flat, mode):
     mount, rng, size = host.mount(flat, *mode), random.Random(1), 300_000
-    made, path = tempfile.mkstemp(dir=mount.path)
     expected = bytearray(noise(size))
-    with open(made, "r+b", buffering=0) as first, open(path, "r+b", buffering=0) as second:
-        first.write(expected)
-        with mmap.mmap(made, 0) as pages:
-            for _ in range(600):
-                at, file = rng.randrange(size), rng.choice([first, second, None])
-                end = min(size, at + rng.choice([10, 4096, 70_000]))
-                if rng.random() < 0.5:
-                    assert (os.pread(file.fileno(), end - at, at) if file else pages[at:end]) == expected[at:end]
-                    continue
-                expected[at:end] = data = rng.randbytes(end - at)
-                if file:
-                    os.pwrite(file.fileno(), data, at)
+    with open(mount / "f", "wb", buffering=0) as writer, open(mount / "f", "r+b", buffering=0) as both:
+        writer.write(expected)
+        with mmap.mmap(both.fileno(), 0) as pages:
+            for _ in range(800):
+                at, file = rng.randrange(size), rng.choice([writer, both, None])
+                end, step = min(size, at + rng.choice([10, 4096, 70_000])), rng.random()
+                if step < 0.03:
+                    os.ftruncate(both.fileno(), at)
+                    os.ftruncate(both.fileno(), size)
+                    expected[at:] = bytes(size - at)
+                elif step < 0.3:
+                    assert (os.pread(both.fileno(), end - at, at) if file else pages[at:end]) == expected[at:end]
+                elif file:
+                    expected[at:end] = rng.randbytes(end - at)
+                    os.pwrite(file.fileno(), expected[at:end], at)
                 else:
-                    pages[at:end] = data
-        assert os.pread(made, 2 * size, 0) == expected
-    assert mount.settle().get(os.path.basename(path)) == expected
+                    pages[at:end] = expected[at:end] = rng.randbytes(end - at)
+    assert mount.settle().get("f") == expected
+
+
+# Counts in the second word of a file's last page until the third is set, and fails if a count is lost.
+COUNT_IN_A_MAPPING = """
+import mmap, sys
+file = open(sys.argv[1], "r+b")
+words, count = memoryview(mmap.mmap(file.fileno(), 0))[-4096:].cast("Q"), 0
+print(flush=True)
+while not words[2]:
+    assert words[1] == count
+    words[1] = count = count + 1
+"""
+
+
+@pytest.mark.parametrize("access", ["O_WRONLY", "O_RDWR"])
+def test_a_write_and_a_busy_mapping_of_its_page_never_undo_each_other(host, flat, access):
+    # A long write reaches the daemon in pieces, which gives the mapping time to bring the last page back.
+    path, page = host.mount(flat) / "f", 3 * MIB
+    with open(os.open(path, getattr(os, access) | os.O_CREAT | os.O_EXCL), "wb", buffering=0) as writer:
+        writer.write(bytes(page + 4096))
+        command = [sys.executable, "-c", COUNT_IN_A_MAPPING, path]
+        with open(path, "rb") as reader, subprocess.Popen(command, stdout=subprocess.PIPE) as mapper:
+            mapper.stdout.readline()
+            try:
+                for number in range(1, 200):
+                    os.pwrite(writer.fileno(), bytes(page) + (word := number.to_bytes(8)), 0)
+                    assert os.pread(reader.fileno(), 8, page) == word
+            finally:
+                os.pwrite(writer.fileno(), b"stop", page + 16)
+                eventually(lambda: mapper.poll() is not None) or mapper.kill()
+        assert mapper.returncode == 0
+    assert flat.get("f", page, 8) == word

@@ -15,7 +15,7 @@ use super::processes::{MountId, writes_to};
 use super::spin::Spinner;
 use crate::error::{ErrorKind, Result};
 use crate::host::is_kernel_at_least;
-use crate::vfs::{Entry, HandleId, Listed, NAME_MAX, Opening, Vfs, XattrMode};
+use crate::vfs::{Entry, HandleId, Listed, NAME_MAX, Opening, Route, Vfs, XattrMode};
 
 /// What `statfs` reports as free: a container has no size, and installers refuse a small one.
 const FREE_BLOCKS: u64 = (1 << 50) / 4096;
@@ -50,10 +50,12 @@ impl Adapter {
         // An inode's pages only ever hold one outside version, so they stay good.
         let mut open = FopenFlags::FOPEN_KEEP_CACHE;
         open.set(FopenFlags::FOPEN_NOFLUSH, !writes);
-        // `mkstemp` asks to read too, but its files are seldom read through that descriptor.
-        let is_for_writing = flags.acc_mode() == OpenAccMode::O_WRONLY || (writes && flags.0 & libc::O_EXCL != 0);
-        open.set(FopenFlags::FOPEN_DIRECT_IO, is_for_writing && self.has_coherent_direct_io);
+        open.set(FopenFlags::FOPEN_DIRECT_IO, self.goes_past_pages(flags));
         open
+    }
+
+    fn goes_past_pages(&self, flags: OpenFlags) -> bool {
+        flags.acc_mode() == OpenAccMode::O_WRONLY && self.has_coherent_direct_io
     }
 
     fn create_file(
@@ -328,7 +330,7 @@ impl Filesystem for Adapter {
         offset: u64,
         data: &[u8],
         how: WriteFlags,
-        _flags: OpenFlags,
+        flags: OpenFlags,
         _owner: Option<LockOwner>,
         reply: ReplyWrite,
     ) {
@@ -337,16 +339,23 @@ impl Filesystem for Adapter {
             Ok(()) => reply.written(len),
             Err(errno) => reply.error(errno),
         };
+        let route = match how.contains(WriteFlags::FUSE_WRITE_CACHE) {
+            true => Route::FromMapping,
+            false if self.goes_past_pages(flags) => Route::PastPages,
+            false => Route::ThroughPages,
+        };
         let drops_privileges = how.contains(WriteFlags::FUSE_WRITE_KILL_SUIDGID) && self.vfs.has_privileges(ino.0);
         if !drops_privileges && self.vfs.has_room(len.into()) {
             let _runtime = self.dispatcher.runtime.enter();
-            answer(self.vfs.write(fh.0, offset, data).map_err(|error| errno(&self.vfs, on("write", ino), &error)));
+            answer(
+                self.vfs.write(fh.0, offset, data, route).map_err(|error| errno(&self.vfs, on("write", ino), &error)),
+            );
             return self.dispatcher.spinner.after_reply(len);
         }
         let (vfs, data) = (self.vfs.clone(), data.to_vec());
         let work = async move {
             vfs.make_room(fh.0, len.into()).await?;
-            vfs.write(fh.0, offset, &data)?;
+            vfs.write(fh.0, offset, &data, route)?;
             if drops_privileges { vfs.drop_privileges(ino.0).await } else { Ok(()) }
         };
         self.dispatcher.run(on("write", ino), work, answer);

@@ -9,7 +9,7 @@ use super::handles::Opening;
 use super::node::{Ino, Place};
 use super::stat::Changes;
 use super::tree::{Tree, stale};
-use super::{HandleId, State, Vfs};
+use super::{HandleId, Route, State, Vfs};
 use crate::error::{Error, ErrorKind, Result};
 use crate::host::MIB;
 use crate::store::ObjectKind;
@@ -48,13 +48,17 @@ impl Vfs {
     }
 
     /// Call `make_room` first unless `has_room`.
-    pub fn write(&self, id: HandleId, offset: u64, data: &[u8]) -> Result<()> {
+    pub fn write(&self, id: HandleId, offset: u64, data: &[u8], route: Route) -> Result<()> {
         let (ino, file) = self.state.lock().handle(id).map(|handle| {
             handle.has_written = true;
             (handle.ino, handle.file.clone())
         })?;
         let written = self.edit(id, offset, |draft| {
-            draft.write(&self.log.spools, offset, data).map(|()| draft.has_blocks_to_stage())
+            let parts = file.stale_pages.lock().admit(offset..offset + data.len() as u64, route);
+            for Range { start, end } in parts {
+                draft.write(&self.log.spools, start, &data[(start - offset) as usize..(end - offset) as usize])?;
+            }
+            Ok(draft.has_blocks_to_stage())
         });
         match written {
             Ok(true) => self.stage(ino),

@@ -6,6 +6,7 @@ use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 
 use parking_lot::Mutex;
 
+use super::stale_pages::StalePages;
 use crate::error::Error;
 use crate::read::{Blob, Reading};
 use crate::write::{Content, Draft, Tracked};
@@ -15,6 +16,8 @@ pub struct File {
     pub reading: Arc<Reading>,
     /// `None` while the file is just its stored version.
     draft: Mutex<Option<Draft>>,
+    /// Lock order: `draft`, then this.
+    pub stale_pages: Mutex<StalePages>,
     /// Copies from the draft, so that a `stat` never waits for a write to the local disk.
     size: AtomicU64,
     is_dirty: AtomicBool,
@@ -29,6 +32,7 @@ impl File {
             tracked: Tracked::new(stored),
             reading: Arc::default(),
             draft: Mutex::default(),
+            stale_pages: Mutex::default(),
             is_dirty: false.into(),
             is_orphaned: false.into(),
         })
@@ -51,7 +55,10 @@ impl File {
         let draft = draft
             .get_or_insert_with(|| Draft::new(Content::stored(self.size(), self.tracked.standing().generation + 1)));
         let result = edit(draft);
-        self.size.store(draft.content.size(), Relaxed);
+        let size = draft.content.size();
+        if size < self.size.swap(size, Relaxed) {
+            self.stale_pages.lock().renew(size..u64::MAX);
+        }
         self.is_dirty.store(draft.is_dirty, Relaxed);
         result
     }

@@ -171,6 +171,7 @@ impl Vfs {
 
     pub async fn read(self: &Arc<Self>, id: HandleId, range: Range<u64>) -> Result<Vec<Bytes>> {
         let (ino, file) = self.state.lock().handle(id).map(|handle| (handle.ino, handle.file.clone()))?;
+        file.stale_pages.lock().renew(range.clone());
         let outcome = self.read_file(&file, range.clone(), true).await;
         self.drop_behind(ino, &file, range);
         self.activity.read_bytes.fetch_add(outcome.iter().flatten().map(|part| part.len() as u64).sum(), Relaxed);

@@ -70,7 +70,7 @@ impl Vfs {
         let kind = if target.is_some() { Kind::Symlink } else { Kind::File };
         let (ino, id) = self.add_file(&mut self.state.lock(), parent, kind, creator, Opening::default())?;
         let made = async {
-            target.map_or(Ok(()), |target| self.write(id, 0, target))?;
+            target.map_or(Ok(()), |target| self.write(id, 0, target, super::Route::ThroughPages))?;
             self.publish(ino, &claim.keys[0], self.urgency(), |tree| self.show_new(tree, ino, parent, name)).await
         };
         let made = made.await;
