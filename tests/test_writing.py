@@ -341,18 +341,25 @@ while not words[2]:
 """
 
 
+@pytest.mark.parametrize("way", ["write", "copy"])
 @pytest.mark.parametrize("access", ["O_WRONLY", "O_RDWR"])
-def test_a_write_and_a_busy_mapping_of_its_page_never_undo_each_other(host, flat, access):
+def test_a_write_and_a_busy_mapping_of_its_page_never_undo_each_other(host, flat, access, way):
     # A long write reaches the daemon in pieces, which gives the mapping time to bring the last page back.
     path, page = host.mount(flat) / "f", 3 * MIB
+    flat.put_all({f"source{number}": bytes(page) + number.to_bytes(8) for number in range(2)})
     with open(os.open(path, getattr(os, access) | os.O_CREAT | os.O_EXCL), "wb", buffering=0) as writer:
         writer.write(bytes(page + 4096))
         command = [sys.executable, "-c", COUNT_IN_A_MAPPING, path]
         with open(path, "rb") as reader, subprocess.Popen(command, stdout=subprocess.PIPE) as mapper:
             mapper.stdout.readline()
             try:
-                for number in range(1, 200):
-                    os.pwrite(writer.fileno(), bytes(page) + (word := number.to_bytes(8)), 0)
+                for number in range(100):
+                    word = (number % 2).to_bytes(8)
+                    if way == "write":
+                        os.pwrite(writer.fileno(), bytes(page) + word, 0)
+                    else:
+                        with open(path.with_name(f"source{number % 2}"), "rb") as source:
+                            copy_file_range(source.fileno(), writer.fileno(), page + 8)
                     assert os.pread(reader.fileno(), 8, page) == word
             finally:
                 os.pwrite(writer.fileno(), b"stop", page + 16)

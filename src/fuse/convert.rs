@@ -36,7 +36,13 @@ pub fn creator(owner: Owner, mode: Mode) -> Creator {
 
 pub fn opening(flags: OpenFlags, pid: u32) -> Opening {
     let has = |flag| flags.0 & flag != 0;
-    Opening { writes: has(libc::O_ACCMODE), truncates: has(libc::O_TRUNC), is_exclusive: has(libc::O_EXCL), pid }
+    Opening {
+        writes: has(libc::O_ACCMODE),
+        reads_and_writes: has(libc::O_RDWR),
+        truncates: has(libc::O_TRUNC),
+        is_exclusive: has(libc::O_EXCL),
+        pid,
+    }
 }
 
 pub fn changes(asked: SetAttr, drop_privileges: bool) -> Changes {

@@ -140,6 +140,9 @@ impl Vfs {
         if len > 0 && (blob.object.size < smallest || range.end - range.start < SMALLEST_COPY) {
             return Err(declined());
         }
+        if len > 0 && self.state.lock().may_share_a_mapped_page(target, offset..offset + len)? {
+            return Err(declined());
+        }
         if len > 0 {
             let shift = range.start.wrapping_sub(offset) as i64;
             self.edit(target, offset, |draft| draft.set(offset..offset + len, Origin::Borrowed { blob, shift }))?;

@@ -9,6 +9,7 @@ use bytes::Bytes;
 use super::file::File;
 use super::jobs::is_staged_delta_commit;
 use super::node::{Ino, Node, Place};
+use super::stale_pages::PAGE;
 use super::stat::{Creator, Entry, Kind};
 use super::tree::{Tree, stale};
 use super::{HandleId, Invalidation, State, Vfs};
@@ -22,6 +23,8 @@ const DROPPED_AT_ONCE: u64 = 32 * MIB;
 #[derive(Clone, Copy, Default)]
 pub struct Opening {
     pub writes: bool,
+    /// Only then can a mapping of it be written.
+    pub reads_and_writes: bool,
     pub truncates: bool,
     pub is_exclusive: bool,
     /// The process that opens it.
@@ -40,6 +43,13 @@ pub struct Handle {
 impl State {
     pub fn handle(&mut self, id: HandleId) -> Result<&mut Handle> {
         self.files.get_mut(&id).ok_or_else(stale)
+    }
+
+    /// After a copy the kernel drops the pages at its ends, and with them what a mapping has changed there meanwhile.
+    pub fn may_share_a_mapped_page(&mut self, id: HandleId, range: Range<u64>) -> Result<bool> {
+        let (ino, size) = self.handle(id).map(|handle| (handle.ino, handle.file.size()))?;
+        let shares = !range.start.is_multiple_of(PAGE) || (range.end < size && !range.end.is_multiple_of(PAGE));
+        Ok(shares && self.files.values().any(|handle| handle.ino == ino && handle.opening.reads_and_writes))
     }
 }
 

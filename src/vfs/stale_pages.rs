@@ -8,7 +8,7 @@ use std::ops::Range;
 
 use rangemap::RangeSet;
 
-const PAGE: u64 = 4096;
+pub const PAGE: u64 = 4096;
 
 /// How written bytes have come.
 #[derive(Clone, Copy)]
