@@ -3,6 +3,7 @@
 import io
 import os
 import random
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy
@@ -51,10 +52,13 @@ def test_a_stream_is_fetched_once_in_large_ranges(server, store, path):
 def test_an_abandoned_stream_wastes_little(server, store, path, read):
     server.seed(store, {"f": 4 * GIB})
     with server.traffic() as traffic:
+        began = time.monotonic()
         sh(f"head -c {read} f > /dev/null", path)
+        # A busy machine can hold the reader up for the 2 s after which the allowance is renewed.
+        allowances = 1 + (time.monotonic() - began > 2)
         settled(server)
     # A stream in full flight has a window of ranges ahead of it.
-    assert traffic.bytes_down < read * 1.1 + (START_UP if read <= MIB else STREAM_IN_FLIGHT), traffic
+    assert traffic.bytes_down < read * 1.1 + (START_UP if read <= MIB else allowances * STREAM_IN_FLIGHT), traffic
 
 
 def test_random_reads_fetch_what_was_asked(server, store, path):

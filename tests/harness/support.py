@@ -110,9 +110,12 @@ def mounted_under(folder: Path) -> list[Path]:
 
 
 def unmount_under(folder: Path) -> None:
-    command = ["umount", "--lazy", "--no-canonicalize"] if os.geteuid() == 0 else ["fusermount3", "-uz"]
-    for point in reversed(mounted_under(folder)):
-        subprocess.run([*command, point], capture_output=True)
+    points = mounted_under(folder)[::-1]
+    if os.geteuid() != 0:
+        for point in points:
+            subprocess.run(["fusermount3", "-uz", point], capture_output=True)
+    elif points:
+        subprocess.run(["umount", "--lazy", "--no-canonicalize", *points], capture_output=True)
 
 
 def make_removable(folder: Path) -> None:
