@@ -9,7 +9,6 @@ use bytes::Bytes;
 use super::file::File;
 use super::jobs::is_staged_delta_commit;
 use super::node::{Ino, Node, Place};
-use super::stale_pages::PAGE;
 use super::stat::{Creator, Entry, Kind};
 use super::tree::{Tree, stale};
 use super::{HandleId, Invalidation, State, Vfs};
@@ -19,6 +18,8 @@ use crate::store::ObjectKind;
 use crate::write::{Urgency, is_delta_commit};
 
 const DROPPED_AT_ONCE: u64 = 32 * MIB;
+/// Some Arm kernels have pages of this size.
+const LARGEST_PAGE: u64 = 64 << 10;
 
 #[derive(Clone, Copy, Default)]
 pub struct Opening {
@@ -48,7 +49,8 @@ impl State {
     /// After a copy the kernel drops the pages at its ends, and with them what a mapping has changed there meanwhile.
     pub fn may_share_a_mapped_page(&mut self, id: HandleId, range: Range<u64>) -> Result<bool> {
         let (ino, size) = self.handle(id).map(|handle| (handle.ino, handle.file.size()))?;
-        let shares = !range.start.is_multiple_of(PAGE) || (range.end < size && !range.end.is_multiple_of(PAGE));
+        let is_edge = |at: u64| at.is_multiple_of(LARGEST_PAGE);
+        let shares = !is_edge(range.start) || (range.end < size && !is_edge(range.end));
         Ok(shares && self.files.values().any(|handle| handle.ino == ino && handle.opening.reads_and_writes))
     }
 }

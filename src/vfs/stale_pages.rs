@@ -8,7 +8,7 @@ use std::ops::Range;
 
 use rangemap::RangeSet;
 
-pub const PAGE: u64 = 4096;
+const PAGE: u64 = 4096;
 
 /// How written bytes have come.
 #[derive(Clone, Copy)]
